@@ -1,0 +1,42 @@
+//! Facts that a checking driver needs and cannot see.
+
+use crate::{Address, RawStream};
+
+/// Something that happened without a driver call. See [`Driver::annotate`](crate::Driver::annotate).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Annotation {
+    /// An allocator gave the range to a user, for work ordered after what `stream` now holds. Its
+    /// contents count as uninitialised.
+    Allocated {
+        /// The first byte.
+        address: Address,
+        /// The length that the user asked for; never 0.
+        bytes: usize,
+        /// The device of `stream`.
+        device: u32,
+        /// The stream in whose order the range became usable.
+        stream: RawStream,
+    },
+    /// The user gave the range back. Every use of it must be ordered before the present end of
+    /// `stream`, and none may follow.
+    Freed {
+        /// The first byte.
+        address: Address,
+        /// The length that was announced as allocated.
+        bytes: usize,
+        /// The device of `stream`.
+        device: u32,
+        /// The stream in whose order the range became free.
+        stream: RawStream,
+    },
+    /// The calling thread is about to touch the range.
+    HostAccess {
+        /// The first byte.
+        address: Address,
+        /// The length.
+        bytes: usize,
+        /// Whether it may write as well as read.
+        write: bool,
+    },
+}

@@ -1,0 +1,388 @@
+//! [`Driver`] on CUDA. Each method is one call and holds no logic, since CI cannot run it.
+#![allow(
+    clippy::undocumented_unsafe_blocks,
+    reason = "each block is one driver call whose out-pointers are locals, and whose handles and \
+              addresses the caller vouches for under `Driver`'s contract"
+)]
+
+use std::ffi::c_void;
+use std::ops::RangeInclusive;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{self, CUmem_advise::*, CUmemPool_attribute::*};
+
+use super::{Cuda, call};
+use crate::{
+    Address, Advice, Driver, DriverResult, EventFlags, HostFunction, Location, MemoryKind,
+    PoolUsage, Properties, RawContext, RawEvent, RawPage, RawPool, RawStream, Status, Version,
+};
+
+/// Makes the call in the device's context. With `=> name = initial`, returns that out-parameter.
+macro_rules! within {
+    ($cuda:expr, $device:expr, $name:ident $arguments:tt) => {
+        $cuda.within($device, || unsafe { call!($cuda.api, $name $arguments) })
+    };
+    ($cuda:expr, $device:expr, $name:ident $arguments:tt => $out:ident = $initial:expr) => {{
+        let mut $out = $initial;
+        within!($cuda, $device, $name $arguments).map(|()| $out.into())
+    }};
+}
+
+/// Reads "not ready" as an answer rather than a failure.
+fn ready(result: DriverResult<()>) -> DriverResult<bool> {
+    match result {
+        Err(error) if error.status == Status::NOT_READY => Ok(false),
+        result => result.map(|()| true),
+    }
+}
+
+/// Built from its bits, because the fields' names differ between cudarc's version features.
+fn device_location(device: u32) -> sys::CUmemLocation {
+    let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32;
+    // SAFETY: in every version it is a valid type followed by four bytes that hold the ordinal.
+    unsafe { std::mem::transmute([kind, device]) }
+}
+
+fn page_properties(device: u32) -> sys::CUmemAllocationProp {
+    sys::CUmemAllocationProp {
+        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        location: device_location(device),
+        // SAFETY: zero is valid, and the default, for every field.
+        ..unsafe { std::mem::zeroed() }
+    }
+}
+
+impl Cuda {
+    fn location(&self, location: Location) -> DriverResult<sys::CUdevice> {
+        match location {
+            Location::Host => Ok(-1),
+            Location::Device(ordinal) => self.device(ordinal),
+        }
+    }
+}
+
+// SAFETY: the promises are CUDA's own.
+unsafe impl Driver for Cuda {
+    fn name(&self) -> &'static str {
+        "cuda"
+    }
+
+    fn version(&self) -> Version {
+        self.version
+    }
+
+    fn device_count(&self) -> u32 {
+        self.contexts.len() as u32
+    }
+
+    fn properties(&self, device: u32) -> DriverResult<Properties> {
+        self.read_properties(device)
+    }
+
+    fn context(&self, device: u32) -> DriverResult<RawContext> {
+        self.primary(device).map(Into::into)
+    }
+
+    fn memory_info(&self, device: u32) -> DriverResult<(usize, usize)> {
+        within!(self, device, cuMemGetInfo_v2(&mut bytes.0, &mut bytes.1) => bytes = (0, 0))
+    }
+
+    fn synchronize(&self, device: u32) -> DriverResult<()> {
+        within!(self, device, cuCtxSynchronize())
+    }
+
+    fn stream_priorities(&self, device: u32) -> DriverResult<RangeInclusive<i32>> {
+        let (mut least, mut greatest) = (0, 0);
+        within!(self, device, cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
+        Ok(greatest..=least)
+    }
+
+    fn stream_create(&self, device: u32, priority: i32) -> DriverResult<RawStream> {
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        within!(self, device, cuStreamCreateWithPriority(&mut stream, flags, priority) => stream = null_mut())
+    }
+
+    unsafe fn stream_destroy(&self, device: u32, stream: RawStream) -> DriverResult<()> {
+        within!(self, device, cuStreamDestroy_v2(stream.into()))
+    }
+
+    unsafe fn stream_priority(&self, device: u32, stream: RawStream) -> DriverResult<i32> {
+        within!(self, device, cuStreamGetPriority(stream.into(), &mut priority) => priority = 0)
+    }
+
+    #[inline]
+    unsafe fn stream_id(&self, device: u32, stream: RawStream) -> DriverResult<u64> {
+        self.on_stream(device, stream, || {
+            let mut id = 0;
+            unsafe { call!(self.api, cuStreamGetId(stream.into(), &mut id)) }.map(|()| id)
+        })
+    }
+
+    unsafe fn stream_query(&self, device: u32, stream: RawStream) -> DriverResult<bool> {
+        ready(
+            self.on_stream(device, stream, || unsafe {
+                call!(self.api, cuStreamQuery(stream.into()))
+            }),
+        )
+    }
+
+    unsafe fn stream_synchronize(&self, device: u32, stream: RawStream) -> DriverResult<()> {
+        within!(self, device, cuStreamSynchronize(stream.into()))
+    }
+
+    unsafe fn stream_wait(
+        &self,
+        device: u32,
+        stream: RawStream,
+        event: RawEvent,
+    ) -> DriverResult<()> {
+        self.on_stream(device, stream, || unsafe {
+            call!(self.api, cuStreamWaitEvent(stream.into(), event.into(), 0))
+        })
+    }
+
+    unsafe fn stream_is_capturing(&self, device: u32, stream: RawStream) -> DriverResult<bool> {
+        self.on_stream(device, stream, || {
+            let mut status = 0u32;
+            unsafe { call!(self.api, cuStreamIsCapturing(stream.into(), (&raw mut status).cast())) }
+                .map(|()| status != 0)
+        })
+    }
+
+    unsafe fn host_function(
+        &self,
+        device: u32,
+        stream: RawStream,
+        function: HostFunction,
+        data: *mut c_void,
+    ) -> DriverResult<()> {
+        within!(self, device, cuLaunchHostFunc(stream.into(), Some(function), data))
+    }
+
+    fn event_create(&self, device: u32, flags: EventFlags) -> DriverResult<RawEvent> {
+        use sys::CUevent_flags::*;
+        let bit = |on: bool, flag| if on { flag as u32 } else { 0 };
+        let bits = bit(!flags.contains(EventFlags::TIMING), CU_EVENT_DISABLE_TIMING)
+            | bit(flags.contains(EventFlags::BLOCKING_SYNC), CU_EVENT_BLOCKING_SYNC)
+            | bit(flags.contains(EventFlags::INTERPROCESS), CU_EVENT_INTERPROCESS);
+        within!(self, device, cuEventCreate(&mut event, bits) => event = null_mut())
+    }
+
+    unsafe fn event_destroy(&self, device: u32, event: RawEvent) -> DriverResult<()> {
+        within!(self, device, cuEventDestroy_v2(event.into()))
+    }
+
+    unsafe fn event_record(
+        &self,
+        device: u32,
+        event: RawEvent,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        self.on_stream(device, stream, || unsafe {
+            call!(self.api, cuEventRecord(event.into(), stream.into()))
+        })
+    }
+
+    unsafe fn event_record_device(&self, device: u32, event: RawEvent) -> DriverResult<()> {
+        let context = self.primary(device)?;
+        within!(self, device, cuCtxRecordEvent(context, event.into()))
+    }
+
+    unsafe fn event_query(&self, device: u32, event: RawEvent) -> DriverResult<bool> {
+        ready(self.by_handle(device, || unsafe { call!(self.api, cuEventQuery(event.into())) }))
+    }
+
+    unsafe fn event_synchronize(&self, device: u32, event: RawEvent) -> DriverResult<()> {
+        within!(self, device, cuEventSynchronize(event.into()))
+    }
+
+    unsafe fn event_elapsed(
+        &self,
+        device: u32,
+        start: RawEvent,
+        end: RawEvent,
+    ) -> DriverResult<f32> {
+        within!(self, device, cuEventElapsedTime(&mut time, start.into(), end.into()) => time = 0.0)
+    }
+
+    fn allocate(&self, device: u32, kind: MemoryKind, bytes: usize) -> DriverResult<Address> {
+        match kind {
+            MemoryKind::Device => {
+                within!(self, device, cuMemAlloc_v2(&mut address, bytes) => address = 0)
+            }
+            MemoryKind::Managed => {
+                let flags = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
+                within!(self, device, cuMemAllocManaged(&mut address, bytes, flags) => address = 0)
+            }
+            MemoryKind::Pinned => {
+                let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+                let mut pointer = null_mut();
+                within!(self, device, cuMemHostAlloc(&mut pointer, bytes, flags))?;
+                Ok(pointer as Address)
+            }
+        }
+    }
+
+    unsafe fn free(&self, device: u32, kind: MemoryKind, address: Address) -> DriverResult<()> {
+        match kind {
+            MemoryKind::Device | MemoryKind::Managed => {
+                within!(self, device, cuMemFree_v2(address))
+            }
+            MemoryKind::Pinned => within!(self, device, cuMemFreeHost(address as *mut c_void)),
+        }
+    }
+
+    unsafe fn copy(
+        &self,
+        device: u32,
+        to: Address,
+        from: Address,
+        bytes: usize,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        within!(self, device, cuMemcpyAsync(to, from, bytes, stream.into()))
+    }
+
+    unsafe fn fill(
+        &self,
+        device: u32,
+        to: Address,
+        value: u8,
+        bytes: usize,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        within!(self, device, cuMemsetD8Async(to, value, bytes, stream.into()))
+    }
+
+    unsafe fn advise(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+        advice: Advice,
+    ) -> DriverResult<()> {
+        let (advice, location) = match advice {
+            Advice::ReadMostly(true) => (CU_MEM_ADVISE_SET_READ_MOSTLY, Location::Host),
+            Advice::ReadMostly(false) => (CU_MEM_ADVISE_UNSET_READ_MOSTLY, Location::Host),
+            Advice::PreferredLocation(Some(at)) => (CU_MEM_ADVISE_SET_PREFERRED_LOCATION, at),
+            Advice::PreferredLocation(None) => {
+                (CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION, Location::Host)
+            }
+            Advice::AccessedBy(by) => (CU_MEM_ADVISE_SET_ACCESSED_BY, by),
+            Advice::NotAccessedBy(by) => (CU_MEM_ADVISE_UNSET_ACCESSED_BY, by),
+        };
+        let location = self.location(location)?;
+        within!(self, device, cuMemAdvise(address, bytes, advice, location))
+    }
+
+    unsafe fn prefetch(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+        to: Location,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        let to = self.location(to)?;
+        within!(self, device, cuMemPrefetchAsync(address, bytes, to, stream.into()))
+    }
+
+    fn pool_create(&self, device: u32) -> DriverResult<RawPool> {
+        let properties = sys::CUmemPoolProps {
+            allocType: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            location: device_location(device),
+            // SAFETY: zero is valid, and the default, for every field.
+            ..unsafe { std::mem::zeroed() }
+        };
+        within!(self, device, cuMemPoolCreate(&mut pool, &properties) => pool = null_mut())
+    }
+
+    unsafe fn pool_destroy(&self, device: u32, pool: RawPool) -> DriverResult<()> {
+        within!(self, device, cuMemPoolDestroy(pool.into()))
+    }
+
+    unsafe fn pool_keep(&self, device: u32, pool: RawPool, mut bytes: u64) -> DriverResult<()> {
+        let value = (&raw mut bytes).cast();
+        within!(
+            self,
+            device,
+            cuMemPoolSetAttribute(pool.into(), CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, value)
+        )
+    }
+
+    unsafe fn pool_allocate(
+        &self,
+        device: u32,
+        pool: RawPool,
+        bytes: usize,
+        stream: RawStream,
+    ) -> DriverResult<Address> {
+        within!(self, device, cuMemAllocFromPoolAsync(&mut address, bytes, pool.into(), stream.into()) => address = 0)
+    }
+
+    unsafe fn pool_free(
+        &self,
+        device: u32,
+        address: Address,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        within!(self, device, cuMemFreeAsync(address, stream.into()))
+    }
+
+    unsafe fn pool_trim(&self, device: u32, pool: RawPool, keep: usize) -> DriverResult<()> {
+        within!(self, device, cuMemPoolTrimTo(pool.into(), keep))
+    }
+
+    unsafe fn pool_usage(&self, device: u32, pool: RawPool) -> DriverResult<PoolUsage> {
+        let bytes = |attribute| -> DriverResult<u64> {
+            within!(self, device, cuMemPoolGetAttribute(pool.into(), attribute, (&raw mut value).cast()) => value = 0u64)
+        };
+        Ok(PoolUsage {
+            reserved: bytes(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)? as usize,
+            used: bytes(CU_MEMPOOL_ATTR_USED_MEM_CURRENT)? as usize,
+        })
+    }
+
+    fn page_granularity(&self, device: u32) -> DriverResult<usize> {
+        let which = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
+        within!(self, device, cuMemGetAllocationGranularity(&mut bytes, &page_properties(device), which) => bytes = 0)
+    }
+
+    fn reserve(&self, device: u32, bytes: usize) -> DriverResult<Address> {
+        within!(self, device, cuMemAddressReserve(&mut address, bytes, 0, 0, 0) => address = 0)
+    }
+
+    unsafe fn unreserve(&self, device: u32, address: Address, bytes: usize) -> DriverResult<()> {
+        within!(self, device, cuMemAddressFree(address, bytes))
+    }
+
+    fn page_create(&self, device: u32, bytes: usize) -> DriverResult<RawPage> {
+        within!(self, device, cuMemCreate(&mut page, bytes, &page_properties(device), 0) => page = 0).map(RawPage)
+    }
+
+    unsafe fn page_release(&self, device: u32, page: RawPage) -> DriverResult<()> {
+        within!(self, device, cuMemRelease(page.0))
+    }
+
+    unsafe fn map(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+        page: RawPage,
+    ) -> DriverResult<()> {
+        within!(self, device, cuMemMap(address, bytes, 0, page.0, 0))
+    }
+
+    unsafe fn grant_access(&self, device: u32, address: Address, bytes: usize) -> DriverResult<()> {
+        let access = sys::CUmemAccessDesc {
+            location: device_location(device),
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        within!(self, device, cuMemSetAccess(address, bytes, &access, 1))
+    }
+
+    unsafe fn unmap(&self, device: u32, address: Address, bytes: usize) -> DriverResult<()> {
+        within!(self, device, cuMemUnmap(address, bytes))
+    }
+}

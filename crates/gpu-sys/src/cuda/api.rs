@@ -1,0 +1,128 @@
+//! The driver's entry points.
+//!
+//! The types are cudarc's, and the compiler checks each signature against cudarc's. The addresses
+//! come from the library that the probe accepted: cudarc's own wrappers would search again, panic
+//! on a missing symbol, and read a newer driver's status code into a closed enum.
+#![allow(non_snake_case)]
+
+use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
+
+use cudarc::driver::sys::{self, *};
+
+use crate::{Library, Status};
+
+/// Calls an entry point and turns its status into a `Result`. A missing one is "not supported".
+macro_rules! call {
+    ($api:expr, $name:ident($($argument:expr),* $(,)?)) => {
+        match $api.$name {
+            Some(function) => function($($argument),*).check(stringify!($name)),
+            None => Err($crate::DriverError::unsupported(stringify!($name))),
+        }
+    };
+}
+pub(super) use call;
+
+macro_rules! entry_points {
+    (
+        required { $($required:ident($($r:ty),*);)* }
+        optional { $($optional:ident($($o:ty),*);)* }
+        by_version { $($versioned:ident($($v:ty),*);)* }
+    ) => {
+        pub(super) struct Api {
+            $(pub(super) $required: Option<unsafe extern "C" fn($($r),*) -> Status>,)*
+            $(pub(super) $optional: Option<unsafe extern "C" fn($($o),*) -> Status>,)*
+            $(pub(super) $versioned: Option<unsafe extern "C" fn($($v),*) -> Status>,)*
+        }
+
+        $(const _: unsafe fn($($r),*) -> CUresult = sys::$required;)*
+        $(const _: unsafe fn($($o),*) -> CUresult = sys::$optional;)*
+
+        impl Api {
+            pub(super) fn resolve(library: &Library) -> Self {
+                // SAFETY: each field has the signature of its symbol, and `Status` is a `CUresult`.
+                unsafe {
+                    Self {
+                        $($required: library.function(stringify!($required)),)*
+                        $($optional: library.function(stringify!($optional)),)*
+                        $($versioned: library.function(stringify!($versioned)),)*
+                    }
+                }
+            }
+
+            pub(super) fn first_missing(&self) -> Option<&'static str> {
+                $(if self.$required.is_none() { return Some(stringify!($required)); })*
+                None
+            }
+        }
+    };
+}
+
+entry_points! {
+    required {
+        cuInit(c_uint);
+        cuDriverGetVersion(*mut c_int);
+        cuDeviceGetCount(*mut c_int);
+        cuDeviceGet(*mut CUdevice, c_int);
+        cuDeviceGetName(*mut c_char, c_int, CUdevice);
+        cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
+        cuDeviceTotalMem_v2(*mut usize, CUdevice);
+        cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+        cuCtxGetCurrent(*mut CUcontext);
+        cuCtxPushCurrent_v2(CUcontext);
+        cuCtxPopCurrent_v2(*mut CUcontext);
+    }
+    optional {
+        cuCtxSynchronize();
+        cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
+        cuMemGetInfo_v2(*mut usize, *mut usize);
+
+        cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);
+        cuStreamDestroy_v2(CUstream);
+        cuStreamGetPriority(CUstream, *mut c_int);
+        cuStreamQuery(CUstream);
+        cuStreamSynchronize(CUstream);
+        cuStreamWaitEvent(CUstream, CUevent, c_uint);
+        cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
+        cuLaunchHostFunc(CUstream, CUhostFn, *mut c_void);
+
+        cuEventCreate(*mut CUevent, c_uint);
+        cuEventDestroy_v2(CUevent);
+        cuEventRecord(CUevent, CUstream);
+        cuEventQuery(CUevent);
+        cuEventSynchronize(CUevent);
+
+        cuMemAlloc_v2(*mut CUdeviceptr, usize);
+        cuMemAllocManaged(*mut CUdeviceptr, usize, c_uint);
+        cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+        cuMemFree_v2(CUdeviceptr);
+        cuMemFreeHost(*mut c_void);
+        cuMemcpyAsync(CUdeviceptr, CUdeviceptr, usize, CUstream);
+        cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
+
+        cuMemPoolCreate(*mut CUmemoryPool, *const CUmemPoolProps);
+        cuMemPoolDestroy(CUmemoryPool);
+        cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, *mut c_void);
+        cuMemPoolGetAttribute(CUmemoryPool, CUmemPool_attribute, *mut c_void);
+        cuMemPoolTrimTo(CUmemoryPool, usize);
+        cuMemAllocFromPoolAsync(*mut CUdeviceptr, usize, CUmemoryPool, CUstream);
+        cuMemFreeAsync(CUdeviceptr, CUstream);
+
+        cuMemGetAllocationGranularity(*mut usize, *const CUmemAllocationProp, CUmemAllocationGranularity_flags);
+        cuMemAddressReserve(*mut CUdeviceptr, usize, usize, CUdeviceptr, c_ulonglong);
+        cuMemAddressFree(CUdeviceptr, usize);
+        cuMemCreate(*mut CUmemGenericAllocationHandle, usize, *const CUmemAllocationProp, c_ulonglong);
+        cuMemRelease(CUmemGenericAllocationHandle);
+        cuMemMap(CUdeviceptr, usize, usize, CUmemGenericAllocationHandle, c_ulonglong);
+        cuMemSetAccess(CUdeviceptr, usize, *const CUmemAccessDesc, usize);
+        cuMemUnmap(CUdeviceptr, usize);
+    }
+    // cudarc declares these only under some of its version features, so they cannot be checked.
+    // Where a function has a second form, this is the first, which every driver still exports.
+    by_version {
+        cuStreamGetId(CUstream, *mut c_ulonglong);
+        cuCtxRecordEvent(CUcontext, CUevent);
+        cuEventElapsedTime(*mut f32, CUevent, CUevent);
+        cuMemAdvise(CUdeviceptr, usize, CUmem_advise, CUdevice);
+        cuMemPrefetchAsync(CUdeviceptr, usize, CUdevice, CUstream);
+    }
+}

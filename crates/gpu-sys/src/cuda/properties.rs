@@ -1,0 +1,63 @@
+//! Reading a device's attributes.
+
+use cudarc::driver::sys::CUdevice_attribute::*;
+
+use super::{Cuda, call};
+use crate::{DriverResult, Properties};
+
+impl Cuda {
+    pub(super) fn read_properties(&self, ordinal: u32) -> DriverResult<Properties> {
+        let device = self.device(ordinal)?;
+        let number = |attribute| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(self.api, cuDeviceGetAttribute(&mut value, attribute, device)) }
+                .map(|()| value as u32)
+        };
+        let flag = |attribute| number(attribute).map(|value| value != 0);
+
+        let (mut name, mut total_memory) = ([0u8; 256], 0);
+        // SAFETY: the pointers are to locals, and the length is the array's.
+        unsafe {
+            call!(self.api, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+            call!(self.api, cuDeviceTotalMem_v2(&mut total_memory, device))?;
+        }
+        let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
+
+        Ok(Properties {
+            name: String::from_utf8_lossy(name).into_owned(),
+            compute_capability: (
+                number(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                number(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            )
+                .into(),
+            driver_version: self.version,
+            total_memory,
+            sm_count: number(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            warp_size: number(CU_DEVICE_ATTRIBUTE_WARP_SIZE)?,
+            max_threads_per_block: number(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+            max_threads_per_sm: number(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?,
+            max_block: [
+                number(CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X)?,
+                number(CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y)?,
+                number(CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z)?,
+            ],
+            max_grid: [
+                number(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)?,
+                number(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y)?,
+                number(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z)?,
+            ],
+            shared_memory_per_block: number(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?
+                as usize,
+            integrated: flag(CU_DEVICE_ATTRIBUTE_INTEGRATED)?,
+            maps_host_memory: flag(CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY)?,
+            pageable_memory_access: flag(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)?,
+            managed_memory: flag(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)?,
+            concurrent_managed_access: flag(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)?,
+            virtual_memory: self.api.cuMemCreate.is_some()
+                && flag(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)?,
+            memory_pools: self.api.cuMemPoolCreate.is_some()
+                && flag(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)?,
+        })
+    }
+}

@@ -1,0 +1,325 @@
+//! The seam between the safe crates and whatever runs the work.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::ops::{BitOr, RangeInclusive};
+
+use crate::{
+    Address, Annotation, DriverError, DriverResult, Properties, RawContext, RawEvent, RawPage,
+    RawPool, RawStream, Version,
+};
+
+/// Where memory lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// On one device.
+    Device,
+    /// On the host, page-locked, and usable by every device.
+    Pinned,
+    /// Moved between host and devices on demand.
+    Managed,
+}
+
+impl fmt::Display for MemoryKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Device => "device",
+            Self::Pinned => "pinned",
+            Self::Managed => "managed",
+        })
+    }
+}
+
+/// A place where managed memory can be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Location {
+    /// Host memory.
+    Host,
+    /// The device with this ordinal.
+    Device(u32),
+}
+
+/// A hint on how managed memory will be used. It changes speed, never results.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Advice {
+    /// Whether each reader should get a copy of its own.
+    ReadMostly(bool),
+    /// Where the pages should stay; `None` takes the hint back.
+    PreferredLocation(Option<Location>),
+    /// Keep the pages mapped for this location, wherever they are.
+    AccessedBy(Location),
+    /// Takes back [`AccessedBy`](Self::AccessedBy).
+    NotAccessedBy(Location),
+}
+
+/// Options of an event, combined with `|`. The default has none and is the fastest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct EventFlags(u8);
+
+impl EventFlags {
+    /// No option.
+    pub const NONE: Self = Self(0);
+    /// Take a timestamp, so that elapsed time can be measured.
+    pub const TIMING: Self = Self(1);
+    /// Sleep rather than spin in a synchronize.
+    pub const BLOCKING_SYNC: Self = Self(2);
+    /// Allow sharing with another process. CUDA refuses this together with timing.
+    pub const INTERPROCESS: Self = Self(4);
+
+    /// Whether every option of `other` is set.
+    pub const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+impl BitOr for EventFlags {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// The bytes of a stream-ordered pool.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolUsage {
+    /// Taken from the device.
+    pub reserved: usize,
+    /// Given out.
+    pub used: usize,
+}
+
+/// A function that a stream calls on a driver thread. It may call no driver function.
+pub type HostFunction = unsafe extern "C" fn(data: *mut c_void);
+
+/// The CUDA driver, or something that behaves as it does.
+///
+/// Each method is one driver call, with the meaning and the status codes of the CUDA function that
+/// its description names. It works in the primary context of `device`, from any thread, and leaves
+/// the thread's current context as it was. Methods for optional abilities answer "not supported"
+/// by default, and so will every method added later.
+///
+/// # Safety
+///
+/// An implementation must keep CUDA's promises: work on a stream runs in order, waits and
+/// synchronizes do wait, and live allocations never overlap. Pinned and managed addresses must be
+/// valid host pointers.
+///
+/// A caller of the `unsafe` methods must pass live handles of this driver, each stream with its own
+/// device. Memory given to queued work must stay valid, and free of conflicting use, until that
+/// work has run. Nothing may be freed, unmapped or destroyed twice, and no memory while queued work
+/// uses it.
+#[allow(unused_variables, reason = "the names document the defaulted methods")]
+#[allow(clippy::missing_safety_doc, reason = "one contract, above, covers every method")]
+pub unsafe trait Driver: Send + Sync + 'static {
+    /// A short name for messages: `cuda` or `sim`.
+    fn name(&self) -> &'static str;
+    /// `cuDriverGetVersion`.
+    fn version(&self) -> Version;
+    /// `cuDeviceGetCount`.
+    fn device_count(&self) -> u32;
+    /// `cuDeviceGetAttribute`, for all of them. Makes no context.
+    fn properties(&self, device: u32) -> DriverResult<Properties>;
+    /// `cuDevicePrimaryCtxRetain`. The context then lives as long as the driver.
+    fn context(&self, device: u32) -> DriverResult<RawContext>;
+    /// `cuMemGetInfo`: free and total bytes.
+    fn memory_info(&self, device: u32) -> DriverResult<(usize, usize)>;
+    /// `cuCtxSynchronize`.
+    fn synchronize(&self, device: u32) -> DriverResult<()>;
+
+    /// `cuCtxGetStreamPriorityRange`. A lower number is more urgent.
+    fn stream_priorities(&self, device: u32) -> DriverResult<RangeInclusive<i32>>;
+    /// `cuStreamCreateWithPriority`, non-blocking. The priority is clamped to the device's range.
+    fn stream_create(&self, device: u32, priority: i32) -> DriverResult<RawStream>;
+    /// `cuStreamDestroy`. Queued work still runs, and the handle may be reused before it has.
+    unsafe fn stream_destroy(&self, device: u32, stream: RawStream) -> DriverResult<()>;
+    /// `cuStreamGetPriority`.
+    unsafe fn stream_priority(&self, device: u32, stream: RawStream) -> DriverResult<i32>;
+    /// `cuStreamGetId`: a number that, unlike the handle, is never reused.
+    unsafe fn stream_id(&self, device: u32, stream: RawStream) -> DriverResult<u64>;
+    /// `cuStreamQuery`: whether all queued work has run.
+    unsafe fn stream_query(&self, device: u32, stream: RawStream) -> DriverResult<bool>;
+    /// `cuStreamSynchronize`.
+    unsafe fn stream_synchronize(&self, device: u32, stream: RawStream) -> DriverResult<()>;
+    /// `cuStreamWaitEvent`. The event may be any device's.
+    unsafe fn stream_wait(
+        &self,
+        device: u32,
+        stream: RawStream,
+        event: RawEvent,
+    ) -> DriverResult<()>;
+    /// `cuStreamIsCapturing`; a spoiled capture counts too.
+    unsafe fn stream_is_capturing(&self, device: u32, stream: RawStream) -> DriverResult<bool> {
+        Ok(false)
+    }
+    /// `cuLaunchHostFunc`. `function` is called with `data`, unless the context has failed.
+    unsafe fn host_function(
+        &self,
+        device: u32,
+        stream: RawStream,
+        function: HostFunction,
+        data: *mut c_void,
+    ) -> DriverResult<()>;
+
+    /// `cuEventCreate`.
+    fn event_create(&self, device: u32, flags: EventFlags) -> DriverResult<RawEvent>;
+    /// `cuEventDestroy`. Waits that are already queued keep working.
+    unsafe fn event_destroy(&self, device: u32, event: RawEvent) -> DriverResult<()>;
+    /// `cuEventRecord`. Event and stream are on the same device.
+    unsafe fn event_record(
+        &self,
+        device: u32,
+        event: RawEvent,
+        stream: RawStream,
+    ) -> DriverResult<()>;
+    /// `cuCtxRecordEvent` (CUDA 12.5): covers the work of every stream, destroyed ones too.
+    unsafe fn event_record_device(&self, device: u32, event: RawEvent) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuCtxRecordEvent"))
+    }
+    /// `cuEventQuery`. An event that was never recorded is complete.
+    unsafe fn event_query(&self, device: u32, event: RawEvent) -> DriverResult<bool>;
+    /// `cuEventSynchronize`.
+    unsafe fn event_synchronize(&self, device: u32, event: RawEvent) -> DriverResult<()>;
+    /// `cuEventElapsedTime`, in milliseconds.
+    unsafe fn event_elapsed(
+        &self,
+        device: u32,
+        start: RawEvent,
+        end: RawEvent,
+    ) -> DriverResult<f32>;
+
+    /// `cuMemAlloc`, `cuMemHostAlloc` (portable and mapped) or `cuMemAllocManaged`. The address is
+    /// a multiple of 256. `bytes` is not 0.
+    fn allocate(&self, device: u32, kind: MemoryKind, bytes: usize) -> DriverResult<Address>;
+    /// `cuMemFree` or `cuMemFreeHost`.
+    unsafe fn free(&self, device: u32, kind: MemoryKind, address: Address) -> DriverResult<()>;
+    /// `cuMemcpyAsync`, between any two kinds of memory, pageable too.
+    unsafe fn copy(
+        &self,
+        device: u32,
+        to: Address,
+        from: Address,
+        bytes: usize,
+        stream: RawStream,
+    ) -> DriverResult<()>;
+    /// `cuMemsetD8Async`.
+    unsafe fn fill(
+        &self,
+        device: u32,
+        to: Address,
+        value: u8,
+        bytes: usize,
+        stream: RawStream,
+    ) -> DriverResult<()>;
+    /// `cuMemAdvise`.
+    unsafe fn advise(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+        advice: Advice,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemAdvise"))
+    }
+    /// `cuMemPrefetchAsync`.
+    unsafe fn prefetch(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+        to: Location,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemPrefetchAsync"))
+    }
+
+    /// `cuMemPoolCreate`. The pool keeps nothing across a synchronize until told to.
+    fn pool_create(&self, device: u32) -> DriverResult<RawPool> {
+        Err(DriverError::unsupported("cuMemPoolCreate"))
+    }
+    /// `cuMemPoolDestroy`. Frees that are already queued still happen.
+    unsafe fn pool_destroy(&self, device: u32, pool: RawPool) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemPoolDestroy"))
+    }
+    /// `cuMemPoolSetAttribute` for the release threshold: the bytes kept across a synchronize.
+    unsafe fn pool_keep(&self, device: u32, pool: RawPool, bytes: u64) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemPoolSetAttribute"))
+    }
+    /// `cuMemAllocFromPoolAsync`. The address is a multiple of 256.
+    unsafe fn pool_allocate(
+        &self,
+        device: u32,
+        pool: RawPool,
+        bytes: usize,
+        stream: RawStream,
+    ) -> DriverResult<Address> {
+        Err(DriverError::unsupported("cuMemAllocFromPoolAsync"))
+    }
+    /// `cuMemFreeAsync`. Work ordered before it on `stream` may still use the memory.
+    unsafe fn pool_free(
+        &self,
+        device: u32,
+        address: Address,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemFreeAsync"))
+    }
+    /// `cuMemPoolTrimTo`. Only frees that the host has seen complete can be released.
+    unsafe fn pool_trim(&self, device: u32, pool: RawPool, keep: usize) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemPoolTrimTo"))
+    }
+    /// `cuMemPoolGetAttribute`.
+    unsafe fn pool_usage(&self, device: u32, pool: RawPool) -> DriverResult<PoolUsage> {
+        Err(DriverError::unsupported("cuMemPoolGetAttribute"))
+    }
+
+    /// `cuMemGetAllocationGranularity`: what the sizes and addresses below are multiples of.
+    fn page_granularity(&self, device: u32) -> DriverResult<usize> {
+        Err(DriverError::unsupported("cuMemGetAllocationGranularity"))
+    }
+    /// `cuMemAddressReserve`.
+    fn reserve(&self, device: u32, bytes: usize) -> DriverResult<Address> {
+        Err(DriverError::unsupported("cuMemAddressReserve"))
+    }
+    /// `cuMemAddressFree`, of one whole reservation with nothing mapped.
+    unsafe fn unreserve(&self, device: u32, address: Address, bytes: usize) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemAddressFree"))
+    }
+    /// `cuMemCreate`.
+    fn page_create(&self, device: u32, bytes: usize) -> DriverResult<RawPage> {
+        Err(DriverError::unsupported("cuMemCreate"))
+    }
+    /// `cuMemRelease`. The memory returns once its last mapping has gone too.
+    unsafe fn page_release(&self, device: u32, page: RawPage) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemRelease"))
+    }
+    /// `cuMemMap`, of a whole page. A page may be mapped at several addresses.
+    unsafe fn map(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+        page: RawPage,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemMap"))
+    }
+    /// `cuMemSetAccess`: lets `device` read and write whole mappings that lie side by side.
+    unsafe fn grant_access(&self, device: u32, address: Address, bytes: usize) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemSetAccess"))
+    }
+    /// `cuMemUnmap`, of whole mappings that lie side by side. It does not wait for queued work.
+    unsafe fn unmap(&self, device: u32, address: Address, bytes: usize) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemUnmap"))
+    }
+
+    /// Whether [`annotate`](Self::annotate) is worth calling. Asked once a device.
+    fn wants_annotations(&self) -> bool {
+        false
+    }
+    /// Tells a checking driver what a caching allocator or the host did. Not a driver call.
+    fn annotate(&self, annotation: Annotation) {}
+}

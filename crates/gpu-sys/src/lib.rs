@@ -1,0 +1,35 @@
+//! The raw layer: finding NVIDIA's libraries, status codes, handles, and the [`Driver`] trait with
+//! its CUDA implementation. Nothing here owns anything or decides anything; programs normally use
+//! `gpu-core` and the crates above it.
+//!
+//! No CUDA is needed to build, and a machine without it gives an error that says what was tried:
+//!
+//! ```
+//! use gpu_sys::{Cuda, Driver};
+//!
+//! match Cuda::load() {
+//!     Ok(cuda) => println!("CUDA {} with {} devices", cuda.version(), cuda.device_count()),
+//!     Err(why) => println!("no GPU: {why}"),
+//! }
+//! ```
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod annotation;
+mod cuda;
+mod driver;
+pub mod fork;
+mod handle;
+mod library;
+#[cfg(feature = "nvtx")]
+pub mod nvtx;
+mod properties;
+mod search;
+mod status;
+
+pub use annotation::Annotation;
+pub use cuda::Cuda;
+pub use driver::{Advice, Driver, EventFlags, HostFunction, Location, MemoryKind, PoolUsage};
+pub use handle::{Address, RawContext, RawEvent, RawPage, RawPool, RawStream};
+pub use library::{Attempt, Library, LibrarySpec, LoadError};
+pub use properties::{ComputeCapability, Properties, Version};
+pub use status::{DriverError, DriverResult, Status};
