@@ -1,0 +1,183 @@
+//! One GPU.
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::Arc;
+
+use gpu_sys::{Annotation, ComputeCapability, Cuda, Driver, Properties, RawContext, fork};
+
+use crate::{Error, Result};
+
+thread_local! {
+    static CALLS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// How many driver calls these crates have made on this thread. A test can compare two readings to
+/// show that a path stays out of the driver.
+#[inline]
+pub fn driver_calls() -> u64 {
+    CALLS.get()
+}
+
+/// The bytes of a device, as the driver counts them for all processes together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// Not in use by anyone.
+    pub free: usize,
+    /// All of it.
+    pub total: usize,
+}
+
+/// One GPU. Handles to the same GPU compare equal, however they were opened.
+///
+/// Opening one is cheap: its context, which takes device memory, is made by the first call that
+/// needs it.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    driver: Arc<dyn Driver>,
+    ordinal: u32,
+    annotated: bool,
+    properties: Properties,
+}
+
+impl Device {
+    /// Opens a CUDA device.
+    pub fn open(ordinal: u32) -> Result<Self> {
+        Self::with_driver(cuda()?, ordinal)
+    }
+
+    /// Opens every CUDA device.
+    pub fn all() -> Result<Vec<Self>> {
+        Self::at_least((0, 0))
+    }
+
+    /// Opens the CUDA devices of compute capability `minimum` or later, such as `(8, 0)`.
+    pub fn at_least(minimum: impl Into<ComputeCapability>) -> Result<Vec<Self>> {
+        Self::list(cuda()?, minimum)
+    }
+
+    /// Opens a device of another driver, such as the simulator.
+    pub fn with_driver(driver: Arc<dyn Driver>, ordinal: u32) -> Result<Self> {
+        fork::watch();
+        not_forked()?;
+        let count = driver.device_count();
+        if ordinal >= count {
+            return Err(Error::NoSuchDevice { ordinal, count });
+        }
+        let properties = driver.properties(ordinal)?;
+        tracing::debug!(driver = driver.name(), ordinal, name = properties.name, "opened a device");
+        let annotated = driver.wants_annotations();
+        Ok(Self(Arc::new(Inner { driver, ordinal, annotated, properties })))
+    }
+
+    /// Opens the devices of `driver` that have compute capability `minimum` or later.
+    pub fn list(
+        driver: Arc<dyn Driver>,
+        minimum: impl Into<ComputeCapability>,
+    ) -> Result<Vec<Self>> {
+        let minimum = minimum.into();
+        let all =
+            (0..driver.device_count()).map(|ordinal| Self::with_driver(driver.clone(), ordinal));
+        let mut devices = all.collect::<Result<Vec<_>>>()?;
+        devices.retain(|device| device.properties().compute_capability >= minimum);
+        Ok(devices)
+    }
+
+    /// Its number among its driver's devices.
+    #[inline]
+    pub fn ordinal(&self) -> u32 {
+        self.0.ordinal
+    }
+
+    /// What it is and can do.
+    pub fn properties(&self) -> &Properties {
+        &self.0.properties
+    }
+
+    /// The name of its driver: `cuda`, or `sim` for the simulator.
+    pub fn backend(&self) -> &'static str {
+        self.0.driver.name()
+    }
+
+    /// Its free and total memory.
+    pub fn memory_info(&self) -> Result<MemoryInfo> {
+        let (free, total) = self.driver()?.memory_info(self.ordinal())?;
+        Ok(MemoryInfo { free, total })
+    }
+
+    /// Blocks until all of its streams are idle, other libraries' too.
+    pub fn synchronize(&self) -> Result<()> {
+        let _span = tracing::trace_span!("synchronize", device = self.ordinal()).entered();
+        Ok(self.driver()?.synchronize(self.ordinal())?)
+    }
+
+    /// Its primary context.
+    pub fn raw_context(&self) -> Result<RawContext> {
+        Ok(self.driver()?.context(self.ordinal())?)
+    }
+
+    /// The driver, for one raw call, which [`driver_calls`] counts. Fails in a forked child.
+    #[inline]
+    pub fn driver(&self) -> Result<&dyn Driver> {
+        not_forked()?;
+        CALLS.set(CALLS.get() + 1);
+        Ok(&*self.0.driver)
+    }
+
+    /// Tells a checking driver of something that it cannot see. On CUDA this costs one branch.
+    #[inline]
+    pub fn annotate(&self, annotation: impl FnOnce() -> Annotation) {
+        if self.0.annotated && !fork::is_child() {
+            self.0.driver.annotate(annotation());
+        }
+    }
+
+    /// Fails unless `other` has the same driver. `what` names the thing that lives on `self`.
+    #[inline]
+    pub fn expect_same_driver(&self, other: &Self, what: &'static str) -> Result<()> {
+        if self.same_driver(other) { Ok(()) } else { Err(Error::WrongDriver { what }) }
+    }
+
+    /// Fails unless `other` is this device. `what` names the thing that lives on `self`.
+    #[inline]
+    pub fn expect_same(&self, other: &Self, what: &'static str) -> Result<()> {
+        self.expect_same_driver(other, what)?;
+        if self.ordinal() == other.ordinal() {
+            return Ok(());
+        }
+        Err(Error::WrongDevice { what, expected: self.ordinal(), found: other.ordinal() })
+    }
+
+    #[inline]
+    fn same_driver(&self, other: &Self) -> bool {
+        std::ptr::addr_eq(Arc::as_ptr(&self.0.driver), Arc::as_ptr(&other.0.driver))
+    }
+}
+
+fn cuda() -> Result<Arc<dyn Driver>> {
+    not_forked()?;
+    Ok(Cuda::load()?)
+}
+
+#[inline]
+fn not_forked() -> Result<()> {
+    if fork::is_child() { Err(Error::Forked) } else { Ok(()) }
+}
+
+impl PartialEq for Device {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.same_driver(other) && self.ordinal() == other.ordinal()
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({}:{}, {})", self.backend(), self.ordinal(), self.properties().name)
+    }
+}

@@ -1,0 +1,41 @@
+//! Devices, streams and the error type that the other crates share.
+//!
+//! A [`Device`] is one GPU, in its primary context, so its streams and memory mix with those of
+//! other libraries. A [`Stream`] is a queue of work on it. Both are cheap to clone and work from
+//! any thread, and no call changes the thread's current context.
+//!
+//! Two words keep one meaning throughout: to *wait* orders one stream behind another and returns at
+//! once, and to *synchronize* blocks the calling thread.
+//!
+//! ```
+//! use gpu_core::Device;
+//!
+//! # let device = Device::with_driver(gpu_sim::Sim::new(), 0)?;
+//! # #[cfg(any())]
+//! let device = Device::open(0)?;
+//! let (io, compute) = (device.stream()?, device.stream()?);
+//! compute.wait_for(&io)?;
+//! compute.synchronize()?;
+//! assert!(io.is_idle()?);
+//! # Ok::<(), gpu_core::Error>(())
+//! ```
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod byte_size;
+mod device;
+mod error;
+mod out_of_memory;
+mod passive;
+mod range;
+mod stream;
+mod stream_index;
+
+pub use byte_size::ByteSize;
+pub use device::{Device, MemoryInfo, driver_calls};
+pub use error::{Error, Result};
+pub use gpu_sys as sys;
+pub use gpu_sys::{ComputeCapability, Driver, Properties, RawStream};
+pub use out_of_memory::{Limit, OutOfMemory};
+pub use passive::PassiveStream;
+pub use range::ProfileRange;
+pub use stream::Stream;

@@ -1,0 +1,223 @@
+//! A queue of work on one device.
+
+use std::any::Any;
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, ThreadId};
+
+use gpu_sys::{EventFlags, RawEvent, RawStream};
+
+use crate::stream_index::StreamIndex;
+use crate::{Device, Result};
+
+/// A queue of work on one device. Clones are the same stream, and only they compare equal.
+///
+/// A stream made here is destroyed with its last clone; work that is still queued runs on.
+#[derive(Clone)]
+#[repr(transparent)]
+pub struct Stream(pub(crate) Arc<Inner>);
+
+/// On its own cache lines: threads with a stream each must not share a reference count's line.
+#[repr(align(128))]
+pub(crate) struct Inner {
+    raw: RawStream,
+    index: StreamIndex,
+    device: Device,
+    /// Set for the per-thread handle, which means this stream only on this thread.
+    thread: Option<ThreadId>,
+    /// Whatever keeps a borrowed stream alive. An owned stream has none.
+    owner: Option<Box<dyn Any + Send + Sync>>,
+    fence: OnceLock<RawEvent>,
+    may_block: AtomicBool,
+    pub(crate) passive: AtomicUsize,
+}
+
+impl Device {
+    /// Makes a stream. It does not wait for the default stream, nor that for it.
+    pub fn stream(&self) -> Result<Stream> {
+        self.stream_with_priority(0)
+    }
+
+    /// Makes a stream with a priority, clamped to [`stream_priorities`](Self::stream_priorities).
+    pub fn stream_with_priority(&self, priority: i32) -> Result<Stream> {
+        let raw = self.driver()?.stream_create(self.ordinal(), priority)?;
+        tracing::debug!(device = self.ordinal(), ?raw, priority, "made a stream");
+        Ok(Stream::new(self, raw, None))
+    }
+
+    /// The priorities that streams can have. A lower number is more urgent, and 0 is the default.
+    pub fn stream_priorities(&self) -> Result<RangeInclusive<i32>> {
+        Ok(self.driver()?.stream_priorities(self.ordinal())?)
+    }
+
+    /// Borrows the legacy default stream. Keep and clone the result: two borrowings count as two
+    /// streams, which is correct but costs a fence between them.
+    pub fn default_stream(&self) -> Stream {
+        Stream::new(self, RawStream::LEGACY, Some(Box::new(())))
+    }
+
+    /// Borrows the calling thread's default stream. See [`Stream::raw`] for its use elsewhere.
+    pub fn per_thread_stream(&self) -> Stream {
+        Stream::new(self, RawStream::PER_THREAD, Some(Box::new(())))
+    }
+}
+
+impl Stream {
+    fn new(device: &Device, raw: RawStream, owner: Option<Box<dyn Any + Send + Sync>>) -> Self {
+        Self(Arc::new(Inner {
+            raw,
+            index: StreamIndex::take(),
+            device: device.clone(),
+            thread: (raw == RawStream::PER_THREAD).then(|| thread::current().id()),
+            owner,
+            fence: OnceLock::new(),
+            may_block: AtomicBool::new(false),
+            passive: AtomicUsize::new(0),
+        }))
+    }
+
+    /// Borrows another library's stream, which is never destroyed here. `owner` is dropped once
+    /// nothing here refers to the stream; an allocator that has served it may keep it until its
+    /// next trim.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must be a stream of `device`'s primary context, and stay valid while `owner` lives.
+    pub unsafe fn from_raw(device: &Device, raw: RawStream, owner: impl Any + Send + Sync) -> Self {
+        Self::new(device, raw, Some(Box::new(owner)))
+    }
+
+    /// The handle, for use on the calling thread.
+    ///
+    /// A per-thread stream has no handle on other threads. There this gives the legacy stream,
+    /// which waits for it and is waited for by it, so the order of work is kept.
+    #[inline]
+    pub fn raw(&self) -> RawStream {
+        match self.0.thread {
+            Some(thread) if thread != thread::current().id() => RawStream::LEGACY,
+            _ => self.0.raw,
+        }
+    }
+
+    /// The device that runs its work.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// A small number that no other live stream has, for tables by stream. It is reused.
+    #[inline]
+    pub fn index(&self) -> usize {
+        self.0.index.0
+    }
+
+    /// Whether it belongs to someone else.
+    pub fn is_borrowed(&self) -> bool {
+        self.0.owner.is_some()
+    }
+
+    /// Its priority. A lower number is more urgent.
+    pub fn priority(&self) -> Result<i32> {
+        // SAFETY: the stream lives as long as `self`.
+        Ok(unsafe { self.device().driver()?.stream_priority(self.ordinal(), self.raw()) }?)
+    }
+
+    /// Whether all of its work has run.
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream lives as long as `self`.
+        Ok(unsafe { self.device().driver()?.stream_query(self.ordinal(), self.raw()) }?)
+    }
+
+    /// Whether its work is going into a graph rather than running.
+    pub fn is_capturing(&self) -> Result<bool> {
+        // SAFETY: the stream lives as long as `self`.
+        Ok(unsafe { self.device().driver()?.stream_is_capturing(self.ordinal(), self.raw()) }?)
+    }
+
+    /// Blocks until all of its work has run.
+    pub fn synchronize(&self) -> Result<()> {
+        let _span = tracing::trace_span!("synchronize", stream = self.index()).entered();
+        // SAFETY: the stream lives as long as `self`.
+        Ok(unsafe { self.device().driver()?.stream_synchronize(self.ordinal(), self.raw()) }?)
+    }
+
+    /// A *fence*: work queued here from now on runs after all that `other`, on any device, now
+    /// holds. The host does not block.
+    pub fn wait_for(&self, other: &Self) -> Result<()> {
+        if self == other {
+            return Ok(());
+        }
+        self.device().expect_same_driver(other.device(), "stream")?;
+        tracing::trace!(from = other.index(), to = self.index(), "fence");
+        let event = other.fence_event()?;
+        // Threads share the event. If another records it between these two calls, the wait covers
+        // more of the same stream, which is still correct.
+        // SAFETY: both streams are borrowed, and the event lives as long as `other`.
+        unsafe {
+            other.device().driver()?.event_record(other.ordinal(), event, other.raw())?;
+            Ok(self.device().driver()?.stream_wait(self.ordinal(), self.raw(), event)?)
+        }
+    }
+
+    /// Says that work here may wait for something outside the process, as a collective does.
+    /// Allocators then grow rather than make other streams wait for this one.
+    pub fn set_may_block(&self) {
+        self.0.may_block.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether [`set_may_block`](Self::set_may_block) was called.
+    pub fn may_block(&self) -> bool {
+        self.0.may_block.load(Ordering::Relaxed)
+    }
+
+    fn ordinal(&self) -> u32 {
+        self.device().ordinal()
+    }
+
+    fn fence_event(&self) -> Result<RawEvent> {
+        if let Some(&event) = self.0.fence.get() {
+            return Ok(event);
+        }
+        let made = self.device().driver()?.event_create(self.ordinal(), EventFlags::NONE)?;
+        let kept = *self.0.fence.get_or_init(|| made);
+        if kept != made {
+            // SAFETY: another thread's event won, so nobody else has seen this one.
+            unsafe { self.device().driver()?.event_destroy(self.ordinal(), made) }?;
+        }
+        Ok(kept)
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let (device, ordinal) = (&self.device, self.device.ordinal());
+        let event = self.fence.get().map(|&event| {
+            // SAFETY: the event is this stream's own, and this is its last use.
+            Ok(unsafe { device.driver()?.event_destroy(ordinal, event) }?)
+        });
+        let stream = self.owner.is_none().then(|| {
+            // SAFETY: the stream was made here, and this is its last use.
+            Ok(unsafe { device.driver()?.stream_destroy(ordinal, self.raw) }?)
+        });
+        for error in event.into_iter().chain(stream).filter_map(Result::<()>::err) {
+            tracing::warn!(%error, "leaking part of a stream");
+        }
+    }
+}
+
+impl PartialEq for Stream {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({:#x} on device {})", self.0.raw.0, self.ordinal())
+    }
+}

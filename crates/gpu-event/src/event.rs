@@ -1,0 +1,195 @@
+//! The lazy event.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gpu_core::sys::{EventFlags, RawEvent};
+use gpu_core::{Device, Error, Result, Stream};
+
+use crate::pool::Spares;
+use crate::timer;
+
+/// A point in a stream. It is made at its first record, and stays on that device.
+#[derive(Debug, Default)]
+pub struct Event {
+    flags: EventFlags,
+    handle: Option<Handle>,
+    /// A handle from a pool may still hold its last user's record, which must not show through.
+    recorded: bool,
+    pool: Option<Arc<Spares>>,
+}
+
+/// Owns one driver event.
+#[derive(Debug)]
+pub(crate) struct Handle {
+    device: Device,
+    raw: RawEvent,
+}
+
+impl Event {
+    /// An event without timing, which is the fastest kind.
+    pub const fn new() -> Self {
+        Self::with_flags(EventFlags::NONE)
+    }
+
+    /// An event with options, such as [`EventFlags::TIMING`].
+    pub const fn with_flags(flags: EventFlags) -> Self {
+        Self { flags, handle: None, recorded: false, pool: None }
+    }
+
+    pub(crate) fn pooled(pool: Arc<Spares>) -> Self {
+        Self { flags: pool.flags, handle: pool.handles.pop(), recorded: false, pool: Some(pool) }
+    }
+
+    /// Moves the event to the present end of `stream`. Waits that are already queued keep the
+    /// point that they were given.
+    #[inline]
+    pub fn record(&mut self, stream: &Stream) -> Result<()> {
+        let device = stream.device();
+        let raw = self.bind(device)?;
+        // SAFETY: both handles are live, and `bind` has checked that they share a device.
+        unsafe { device.driver()?.event_record(device.ordinal(), raw, stream.raw()) }?;
+        self.recorded = true;
+        Ok(())
+    }
+
+    /// Moves the event to the present end of every stream of `device`, destroyed ones too. This
+    /// needs a CUDA 12.5 driver, and spoils any graph capture that is under way on the device.
+    pub fn record_device(&mut self, device: &Device) -> Result<()> {
+        let raw = self.bind(device)?;
+        // SAFETY: the event is live, and `bind` has checked its device.
+        unsafe { device.driver()?.event_record_device(device.ordinal(), raw) }?;
+        self.recorded = true;
+        Ok(())
+    }
+
+    /// Makes work queued on `stream` from now on wait for this event. The stream may be any
+    /// device's, and the host does not block.
+    #[inline]
+    pub fn make_wait(&self, stream: &Stream) -> Result<()> {
+        let Some(handle) = self.last_record() else { return Ok(()) };
+        let device = stream.device();
+        handle.device.expect_same_driver(device, "event")?;
+        // SAFETY: both handles are live and of one driver.
+        Ok(unsafe { device.driver()?.stream_wait(device.ordinal(), stream.raw(), handle.raw) }?)
+    }
+
+    /// Whether the work before the event has run.
+    #[inline]
+    pub fn is_complete(&self) -> Result<bool> {
+        let Some(Handle { device, raw }) = self.last_record() else { return Ok(true) };
+        // SAFETY: the event lives as long as `self`.
+        Ok(unsafe { device.driver()?.event_query(device.ordinal(), *raw) }?)
+    }
+
+    /// Blocks until the work before the event has run.
+    pub fn synchronize(&self) -> Result<()> {
+        let Some(Handle { device, raw }) = self.last_record() else { return Ok(()) };
+        let _span = tracing::trace_span!("synchronize", event = ?raw).entered();
+        // SAFETY: the event lives as long as `self`.
+        Ok(unsafe { device.driver()?.event_synchronize(device.ordinal(), *raw) }?)
+    }
+
+    /// As [`synchronize`](Self::synchronize), but gives [`Error::Timeout`] after `timeout`.
+    pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
+        let Some(Handle { device, .. }) = self.last_record() else { return Ok(()) };
+        let start = Instant::now();
+        loop {
+            // Read before the query, so that a timeout is never reported for a finished event.
+            let waited = start.elapsed();
+            if self.is_complete()? {
+                return Ok(());
+            } else if waited >= timeout {
+                return Err(Error::Timeout { device: device.ordinal(), waited });
+            } else if waited < timer::SPIN {
+                std::hint::spin_loop();
+            } else {
+                std::thread::sleep(timer::pause(waited).min(timeout - waited));
+            }
+        }
+    }
+
+    /// The device's time from `start` to this event, or zero if `start` came later. Both must have
+    /// [`EventFlags::TIMING`], be on one device, and be complete.
+    pub fn elapsed_since(&self, start: &Self) -> Result<Duration> {
+        if !(self.flags.contains(EventFlags::TIMING) && start.flags.contains(EventFlags::TIMING)) {
+            return Err(Error::NotTimed { reason: "an event lacks EventFlags::TIMING" });
+        }
+        let (Some(first), Some(last)) = (start.last_record(), self.last_record()) else {
+            return Err(Error::NotTimed { reason: "an event has not been recorded" });
+        };
+        first.device.expect_same(&last.device, "start event")?;
+        if !(start.is_complete()? && self.is_complete()?) {
+            return Err(Error::NotTimed { reason: "an event is not complete: synchronize first" });
+        }
+        let device = &last.device;
+        // SAFETY: both events are borrowed, and on this device.
+        let millis =
+            unsafe { device.driver()?.event_elapsed(device.ordinal(), first.raw, last.raw) }?;
+        Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
+    }
+
+    /// The options that it was made with.
+    pub fn flags(&self) -> EventFlags {
+        self.flags
+    }
+
+    /// Whether a driver event stands behind it yet.
+    pub fn is_created(&self) -> bool {
+        self.handle.is_some()
+    }
+
+    /// The driver's handle, once created. It stays owned by this event.
+    pub fn raw(&self) -> Option<RawEvent> {
+        self.handle.as_ref().map(|handle| handle.raw)
+    }
+
+    /// The device that it is bound to, if any yet.
+    pub fn device(&self) -> Option<&Device> {
+        let own = self.handle.as_ref().map(|handle| &handle.device);
+        own.or(self.pool.as_ref().map(|pool| &pool.device))
+    }
+
+    #[inline]
+    fn last_record(&self) -> Option<&Handle> {
+        self.handle.as_ref().filter(|_| self.recorded)
+    }
+
+    #[inline]
+    fn bind(&mut self, device: &Device) -> Result<RawEvent> {
+        match &self.handle {
+            Some(handle) => handle.device.expect_same(device, "event").map(|()| handle.raw),
+            None => self.create(device),
+        }
+    }
+
+    #[cold]
+    fn create(&mut self, device: &Device) -> Result<RawEvent> {
+        if let Some(pool) = &self.pool {
+            pool.device.expect_same(device, "event")?;
+        }
+        let raw = device.driver()?.event_create(device.ordinal(), self.flags)?;
+        self.handle = Some(Handle { device: device.clone(), raw });
+        Ok(raw)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if let (Some(pool), Some(handle)) = (&self.pool, self.handle.take()) {
+            pool.put(handle);
+        }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let destroy = || -> Result<()> {
+            // SAFETY: the handle owns the event, and this is its last use.
+            Ok(unsafe { self.device.driver()?.event_destroy(self.device.ordinal(), self.raw) }?)
+        };
+        if let Err(error) = destroy() {
+            tracing::warn!(%error, "leaking an event");
+        }
+    }
+}
