@@ -1,0 +1,88 @@
+//! The workspace's chores, run as `cargo xtask`.
+
+mod bundle;
+mod checks;
+mod layers;
+mod process;
+mod soak;
+mod workspace;
+
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+use bundle::Kind;
+use clap::Parser;
+use workspace::Workspace;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+enum Task {
+    /// Run every check that needs no GPU
+    Test {
+        /// Run only these steps
+        steps: Vec<checks::Step>,
+    },
+    /// Run the conformance suite and the other GPU tests on real CUDA
+    TestGpu {
+        /// Run the conformance suite under compute-sanitizer instead
+        #[arg(long, conflicts_with = "bundle")]
+        sanitize: bool,
+        /// Only build a folder whose `run` does this on a machine without Rust
+        #[arg(long, value_name = "DIR")]
+        bundle: Option<PathBuf>,
+        /// Run only the tests whose names contain this
+        #[arg(conflicts_with = "bundle")]
+        filter: Option<String>,
+    },
+    /// Run the side-by-side benchmarks on a GPU
+    BenchGpu {
+        /// Only build a folder whose `run` does this on a machine without Rust
+        #[arg(long, value_name = "DIR")]
+        bundle: Option<PathBuf>,
+        /// Also write the rows to this file, as JSON
+        #[arg(conflicts_with = "bundle")]
+        file: Option<PathBuf>,
+        /// Measure only the rows whose names start with this
+        #[arg(long, value_name = "PREFIX", conflicts_with = "bundle")]
+        only: Option<String>,
+    },
+    /// Run random programs against the allocators
+    Soak(soak::Options),
+}
+
+fn perform(task: Task) -> Result<()> {
+    let workspace = Workspace::load()?;
+    let built = |kind: Kind| -> Result<Command> {
+        let folder = workspace.target.join("bundles").join(kind.name());
+        bundle::build(&workspace, kind, &folder)?;
+        Ok(Command::new(folder.join("run")))
+    };
+    match task {
+        Task::Test { steps } => checks::run_steps(&workspace, &steps),
+        Task::TestGpu { bundle: Some(folder), .. } => {
+            bundle::build(&workspace, Kind::Test, &folder)
+        }
+        Task::TestGpu { sanitize, filter, .. } => {
+            process::run(built(Kind::Test)?.args(sanitize.then_some("--sanitize")).args(filter))
+        }
+        Task::BenchGpu { bundle: Some(folder), .. } => {
+            bundle::build(&workspace, Kind::Bench, &folder)
+        }
+        Task::BenchGpu { file, only, .. } => {
+            let only = only.map(|prefix| format!("--only={prefix}"));
+            process::run(built(Kind::Bench)?.args(file).args(only))
+        }
+        Task::Soak(options) => soak::run(&workspace, &options),
+    }
+}
+
+fn main() -> ExitCode {
+    match perform(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
