@@ -1,0 +1,49 @@
+/* Enough of a CUDA driver to be loaded. Macros choose how it misbehaves. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifndef VERSION
+#define VERSION 12040
+#endif
+#ifndef VERSION_STATUS
+#define VERSION_STATUS 0
+#endif
+#ifndef INIT_STATUS
+#define INIT_STATUS 0
+#endif
+#ifndef DEVICES
+#define DEVICES 2
+#endif
+#ifndef SYNCHRONIZE_STATUS
+#define SYNCHRONIZE_STATUS 0
+#endif
+
+enum { INVALID_CONTEXT = 201, FIRST_CONTEXT = 100 };
+
+static _Thread_local uintptr_t contexts[8];
+static _Thread_local int depth;
+
+int cuInit(unsigned flags) { return INIT_STATUS; }
+int cuDriverGetVersion(int *version) { *version = VERSION; return VERSION_STATUS; }
+int cuDeviceGetCount(int *count) { *count = DEVICES; return 0; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
+int cuDeviceGetName(char *name, int room, int device) { *name = 0; return 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = 1; return 0; }
+int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = 1 << 30; return 0; }
+
+int cuDevicePrimaryCtxRetain(uintptr_t *context, int device) {
+  *context = FIRST_CONTEXT + device;
+  return 0;
+}
+int cuCtxGetCurrent(uintptr_t *context) { *context = contexts[depth]; return 0; }
+int cuCtxPushCurrent_v2(uintptr_t context) { contexts[++depth] = context; return 0; }
+int cuCtxPopCurrent_v2(uintptr_t *context) { *context = contexts[depth--]; return 0; }
+int cuCtxSynchronize(void) { return SYNCHRONIZE_STATUS; }
+int cuEventQuery(void *event) { return depth ? 0 : INVALID_CONTEXT; }
+
+/* Shows the test which context the call ran in, and how deep. */
+int cuMemGetInfo_v2(size_t *free, size_t *total) {
+  *free = contexts[depth];
+  *total = depth;
+  return 0;
+}
