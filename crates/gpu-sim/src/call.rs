@@ -1,0 +1,93 @@
+//! The table of driver calls.
+
+use gpu_sys::MemoryKind;
+
+macro_rules! calls {
+    ($($variant:ident $method:literal $cuda:literal;)*) => {
+        /// One CUDA function.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Call { $($variant,)* }
+
+        impl Call {
+            pub(crate) const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            /// The `Driver` method that makes the call.
+            pub(crate) fn method(self) -> &'static str {
+                match self { $(Self::$variant => $method,)* }
+            }
+
+            /// The name that errors carry, the same as on the real driver.
+            pub(crate) fn cuda(self) -> &'static str {
+                match self { $(Self::$variant => $cuda,)* }
+            }
+        }
+    };
+}
+
+calls! {
+    Properties "properties" "cuDeviceGetAttribute";
+    Context "context" "cuDevicePrimaryCtxRetain";
+    MemoryInfo "memory_info" "cuMemGetInfo_v2";
+    Synchronize "synchronize" "cuCtxSynchronize";
+    StreamPriorities "stream_priorities" "cuCtxGetStreamPriorityRange";
+    StreamCreate "stream_create" "cuStreamCreateWithPriority";
+    StreamDestroy "stream_destroy" "cuStreamDestroy_v2";
+    StreamPriority "stream_priority" "cuStreamGetPriority";
+    StreamId "stream_id" "cuStreamGetId";
+    StreamQuery "stream_query" "cuStreamQuery";
+    StreamSynchronize "stream_synchronize" "cuStreamSynchronize";
+    StreamWait "stream_wait" "cuStreamWaitEvent";
+    StreamIsCapturing "stream_is_capturing" "cuStreamIsCapturing";
+    HostFunction "host_function" "cuLaunchHostFunc";
+    EventCreate "event_create" "cuEventCreate";
+    EventDestroy "event_destroy" "cuEventDestroy_v2";
+    EventRecord "event_record" "cuEventRecord";
+    EventRecordDevice "event_record_device" "cuCtxRecordEvent";
+    EventQuery "event_query" "cuEventQuery";
+    EventSynchronize "event_synchronize" "cuEventSynchronize";
+    EventElapsed "event_elapsed" "cuEventElapsedTime";
+    AllocateDevice "allocate" "cuMemAlloc_v2";
+    AllocatePinned "allocate" "cuMemHostAlloc";
+    AllocateManaged "allocate" "cuMemAllocManaged";
+    Free "free" "cuMemFree_v2";
+    FreePinned "free" "cuMemFreeHost";
+    Copy "copy" "cuMemcpyAsync";
+    Fill "fill" "cuMemsetD8Async";
+    Advise "advise" "cuMemAdvise";
+    Prefetch "prefetch" "cuMemPrefetchAsync";
+    PoolCreate "pool_create" "cuMemPoolCreate";
+    PoolDestroy "pool_destroy" "cuMemPoolDestroy";
+    PoolKeep "pool_keep" "cuMemPoolSetAttribute";
+    PoolAllocate "pool_allocate" "cuMemAllocFromPoolAsync";
+    PoolFree "pool_free" "cuMemFreeAsync";
+    PoolTrim "pool_trim" "cuMemPoolTrimTo";
+    PoolUsage "pool_usage" "cuMemPoolGetAttribute";
+    PageGranularity "page_granularity" "cuMemGetAllocationGranularity";
+    Reserve "reserve" "cuMemAddressReserve";
+    Unreserve "unreserve" "cuMemAddressFree";
+    PageCreate "page_create" "cuMemCreate";
+    PageRelease "page_release" "cuMemRelease";
+    Map "map" "cuMemMap";
+    GrantAccess "grant_access" "cuMemSetAccess";
+    Unmap "unmap" "cuMemUnmap";
+    Launch "launch" "cuLaunchKernel";
+}
+
+impl Call {
+    pub(crate) fn allocate(kind: MemoryKind) -> Self {
+        match kind {
+            MemoryKind::Pinned => Self::AllocatePinned,
+            MemoryKind::Managed => Self::AllocateManaged,
+            _ => Self::AllocateDevice,
+        }
+    }
+
+    pub(crate) fn free(kind: MemoryKind) -> Self {
+        if kind == MemoryKind::Pinned { Self::FreePinned } else { Self::Free }
+    }
+
+    /// Whether the call fails once the context has.
+    pub(crate) fn needs_context(self) -> bool {
+        !matches!(self, Self::Properties | Self::Context)
+    }
+}

@@ -1,0 +1,335 @@
+//! [`Driver`] on the simulator. Each method names its call and hands over to the state.
+
+use std::ffi::c_void;
+use std::ops::RangeInclusive;
+
+use gpu_sys::{
+    Address, Advice, Annotation, Driver, DriverResult, EventFlags, HostFunction, Location,
+    MemoryKind, PoolUsage, Properties, RawContext, RawEvent, RawPage, RawPool, RawStream, Version,
+};
+
+use crate::Sim;
+use crate::call::Call;
+use crate::engine::named;
+use crate::execute::HostCall;
+use crate::ledger::Resource;
+use crate::memory::GRANULARITY;
+use crate::queue::StreamId;
+use crate::state::{Outcome, State};
+use crate::stream::PRIORITIES;
+
+impl Sim {
+    fn on_stream<T>(
+        &self,
+        call: Call,
+        device: u32,
+        stream: RawStream,
+        body: impl FnOnce(&mut State, StreamId) -> Outcome<T>,
+    ) -> DriverResult<T> {
+        self.engine.call(call, device, |state| {
+            let stream = state.stream(device, stream)?;
+            body(state, stream)
+        })
+    }
+}
+
+/// What an injected failure of a call that frees `resource` does.
+fn excuse(resource: Resource) -> impl FnOnce(&mut State) {
+    move |state| state.ledger.close(resource)
+}
+
+// SAFETY: each queue runs in order, waits and synchronizes follow the queues, device addresses are
+// never reused, and pinned and managed addresses come from the host's allocator.
+unsafe impl Driver for Sim {
+    fn name(&self) -> &'static str {
+        "sim"
+    }
+
+    fn version(&self) -> Version {
+        self.options.version()
+    }
+
+    fn device_count(&self) -> u32 {
+        self.device_count
+    }
+
+    fn properties(&self, device: u32) -> DriverResult<Properties> {
+        self.engine.call(Call::Properties, device, |state| Ok(state.properties(device).clone()))
+    }
+
+    fn context(&self, device: u32) -> DriverResult<RawContext> {
+        self.engine.call(Call::Context, device, |_| Ok(RawContext(0x100 + 16 * device as usize)))
+    }
+
+    fn memory_info(&self, device: u32) -> DriverResult<(usize, usize)> {
+        self.engine.call(Call::MemoryInfo, device, |state| Ok(state.memory.info(device)))
+    }
+
+    fn synchronize(&self, device: u32) -> DriverResult<()> {
+        self.engine.synchronize(Call::Synchronize, device, |state| Ok(state.device_marker(device)))
+    }
+
+    fn stream_priorities(&self, device: u32) -> DriverResult<RangeInclusive<i32>> {
+        self.engine.call(Call::StreamPriorities, device, |_| Ok(PRIORITIES))
+    }
+
+    fn stream_create(&self, device: u32, priority: i32) -> DriverResult<RawStream> {
+        self.engine.call(Call::StreamCreate, device, |s| Ok(s.stream_create(device, priority)))
+    }
+
+    unsafe fn stream_destroy(&self, device: u32, stream: RawStream) -> DriverResult<()> {
+        self.engine.release(Call::StreamDestroy, device, excuse(Resource::Stream(stream)), |s| {
+            s.stream_destroy(device, stream)
+        })
+    }
+
+    unsafe fn stream_priority(&self, device: u32, stream: RawStream) -> DriverResult<i32> {
+        self.engine.call(Call::StreamPriority, device, |s| s.stream_priority(device, stream))
+    }
+
+    unsafe fn stream_id(&self, device: u32, stream: RawStream) -> DriverResult<u64> {
+        self.on_stream(Call::StreamId, device, stream, |_, stream| Ok(stream.number))
+    }
+
+    unsafe fn stream_query(&self, device: u32, stream: RawStream) -> DriverResult<bool> {
+        self.on_stream(Call::StreamQuery, device, stream, |s, id| Ok(s.query(&s.marker(id))))
+    }
+
+    unsafe fn stream_synchronize(&self, device: u32, stream: RawStream) -> DriverResult<()> {
+        self.engine.synchronize(Call::StreamSynchronize, device, |state| {
+            state.stream(device, stream).map(|stream| state.marker(stream))
+        })
+    }
+
+    unsafe fn stream_wait(
+        &self,
+        device: u32,
+        stream: RawStream,
+        event: RawEvent,
+    ) -> DriverResult<()> {
+        self.on_stream(Call::StreamWait, device, stream, |state, stream| {
+            state.event(event).map(|event| state.wait(stream, &event.marker))
+        })
+    }
+
+    unsafe fn stream_is_capturing(&self, device: u32, stream: RawStream) -> DriverResult<bool> {
+        self.on_stream(Call::StreamIsCapturing, device, stream, |_, _| Ok(false))
+    }
+
+    unsafe fn host_function(
+        &self,
+        device: u32,
+        stream: RawStream,
+        function: HostFunction,
+        data: *mut c_void,
+    ) -> DriverResult<()> {
+        self.on_stream(Call::HostFunction, device, stream, |state, stream| {
+            state.host_function(stream, HostCall { function, data });
+            Ok(())
+        })
+    }
+
+    fn event_create(&self, device: u32, flags: EventFlags) -> DriverResult<RawEvent> {
+        self.engine.call(Call::EventCreate, device, |state| state.event_create(device, flags))
+    }
+
+    unsafe fn event_destroy(&self, device: u32, event: RawEvent) -> DriverResult<()> {
+        let excuse = excuse(Resource::Event(event));
+        self.engine.release(Call::EventDestroy, device, excuse, |state| state.event_destroy(event))
+    }
+
+    unsafe fn event_record(
+        &self,
+        device: u32,
+        event: RawEvent,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        self.engine.call(Call::EventRecord, device, |s| s.event_record(device, event, stream))
+    }
+
+    unsafe fn event_record_device(&self, device: u32, event: RawEvent) -> DriverResult<()> {
+        self.engine.call(Call::EventRecordDevice, device, |s| s.event_record_device(device, event))
+    }
+
+    unsafe fn event_query(&self, device: u32, event: RawEvent) -> DriverResult<bool> {
+        self.engine.call(Call::EventQuery, device, |s| s.event(event).map(|e| s.query(&e.marker)))
+    }
+
+    unsafe fn event_synchronize(&self, device: u32, event: RawEvent) -> DriverResult<()> {
+        self.engine.synchronize(Call::EventSynchronize, device, |s| Ok(s.event(event)?.marker))
+    }
+
+    unsafe fn event_elapsed(
+        &self,
+        device: u32,
+        start: RawEvent,
+        end: RawEvent,
+    ) -> DriverResult<f32> {
+        self.engine.call(Call::EventElapsed, device, |state| state.event_elapsed(start, end))
+    }
+
+    fn allocate(&self, device: u32, kind: MemoryKind, bytes: usize) -> DriverResult<Address> {
+        self.engine.call(Call::allocate(kind), device, |s| s.allocate(device, kind, bytes as u64))
+    }
+
+    unsafe fn free(&self, device: u32, kind: MemoryKind, address: Address) -> DriverResult<()> {
+        named(Call::free(kind), || {
+            let excuse = excuse(Resource::Memory(address));
+            let mut state = self.engine.enter(Call::free(kind), device, excuse)?;
+            state.begin_free(kind, address)?;
+            // It is a bug if there are any, but one that the real driver hides by waiting.
+            let users = state.queues.users(address);
+            self.engine.block(state, Some(device), &users)?.finish_free(address);
+            Ok(())
+        })
+    }
+
+    unsafe fn copy(
+        &self,
+        device: u32,
+        to: Address,
+        from: Address,
+        bytes: usize,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        self.on_stream(Call::Copy, device, stream, |state, id| state.copy(id, to, from, bytes))
+    }
+
+    unsafe fn fill(
+        &self,
+        device: u32,
+        to: Address,
+        value: u8,
+        bytes: usize,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        self.on_stream(Call::Fill, device, stream, |state, id| state.fill(id, to, value, bytes))
+    }
+
+    unsafe fn advise(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+        advice: Advice,
+    ) -> DriverResult<()> {
+        let location = match advice {
+            Advice::PreferredLocation(at) => at,
+            Advice::AccessedBy(by) | Advice::NotAccessedBy(by) => Some(by),
+            _ => None,
+        };
+        self.engine.call(Call::Advise, device, |state| state.hint(address, bytes, location))
+    }
+
+    unsafe fn prefetch(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+        to: Location,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        self.on_stream(Call::Prefetch, device, stream, |state, stream| {
+            state.hint(address, bytes, Some(to)).map(|()| state.prefetch(stream))
+        })
+    }
+
+    fn pool_create(&self, device: u32) -> DriverResult<RawPool> {
+        self.engine.call(Call::PoolCreate, device, |state| state.pool_create(device))
+    }
+
+    unsafe fn pool_destroy(&self, device: u32, pool: RawPool) -> DriverResult<()> {
+        let excuse = excuse(Resource::Pool(pool));
+        self.engine.release(Call::PoolDestroy, device, excuse, |state| state.pool_destroy(pool))
+    }
+
+    unsafe fn pool_keep(&self, device: u32, pool: RawPool, bytes: u64) -> DriverResult<()> {
+        self.engine.call(Call::PoolKeep, device, |state| state.pool_keep(pool, bytes))
+    }
+
+    unsafe fn pool_allocate(
+        &self,
+        device: u32,
+        pool: RawPool,
+        bytes: usize,
+        stream: RawStream,
+    ) -> DriverResult<Address> {
+        self.on_stream(Call::PoolAllocate, device, stream, |state, stream| {
+            state.pool_allocate(pool, bytes as u64, stream)
+        })
+    }
+
+    unsafe fn pool_free(
+        &self,
+        device: u32,
+        address: Address,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        self.engine.release(Call::PoolFree, device, excuse(Resource::Memory(address)), |state| {
+            let stream = state.stream(device, stream)?;
+            state.pool_free(address, stream)
+        })
+    }
+
+    unsafe fn pool_trim(&self, device: u32, pool: RawPool, keep: usize) -> DriverResult<()> {
+        self.engine.call(Call::PoolTrim, device, |state| state.pool_trim(pool, keep as u64))
+    }
+
+    unsafe fn pool_usage(&self, device: u32, pool: RawPool) -> DriverResult<PoolUsage> {
+        self.engine.call(Call::PoolUsage, device, |state| state.pool_usage(pool))
+    }
+
+    fn page_granularity(&self, device: u32) -> DriverResult<usize> {
+        self.engine.call(Call::PageGranularity, device, |state| {
+            state.require_paging(device).map(|()| GRANULARITY as usize)
+        })
+    }
+
+    fn reserve(&self, device: u32, bytes: usize) -> DriverResult<Address> {
+        self.engine.call(Call::Reserve, device, |state| state.reserve(device, bytes as u64))
+    }
+
+    unsafe fn unreserve(&self, device: u32, address: Address, bytes: usize) -> DriverResult<()> {
+        self.engine.release(Call::Unreserve, device, excuse(Resource::Reservation(address)), |s| {
+            s.unreserve(address, bytes as u64)
+        })
+    }
+
+    fn page_create(&self, device: u32, bytes: usize) -> DriverResult<RawPage> {
+        self.engine.call(Call::PageCreate, device, |state| state.page_create(device, bytes as u64))
+    }
+
+    unsafe fn page_release(&self, device: u32, page: RawPage) -> DriverResult<()> {
+        let excuse = excuse(Resource::Page(page));
+        self.engine.release(Call::PageRelease, device, excuse, |state| state.page_release(page))
+    }
+
+    unsafe fn map(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+        page: RawPage,
+    ) -> DriverResult<()> {
+        self.engine.call(Call::Map, device, |state| state.map(device, address, bytes as u64, page))
+    }
+
+    unsafe fn grant_access(&self, device: u32, address: Address, bytes: usize) -> DriverResult<()> {
+        self.engine.call(Call::GrantAccess, device, |s| s.grant(device, address, bytes as u64))
+    }
+
+    unsafe fn unmap(&self, device: u32, address: Address, bytes: usize) -> DriverResult<()> {
+        let excuse = |state: &mut State| state.excuse_mappings(address, bytes as u64);
+        self.engine.release(Call::Unmap, device, excuse, |s| s.unmap(address, bytes as u64))
+    }
+
+    fn wants_annotations(&self) -> bool {
+        self.options.checker
+    }
+
+    fn annotate(&self, annotation: Annotation) {
+        if self.options.checker {
+            self.engine.lock().annotate(annotation);
+        }
+    }
+}

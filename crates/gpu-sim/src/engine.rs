@@ -1,0 +1,110 @@
+//! The lock, and the frame around every driver call.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use gpu_sys::{DriverError, DriverResult, Status};
+
+use crate::ReportKind;
+use crate::call::Call;
+use crate::execute::in_callback;
+use crate::state::{Outcome, State};
+use crate::stream::Marker;
+
+pub(crate) type Locked<'a> = MutexGuard<'a, State>;
+
+/// What a simulator shares with its workers and holds.
+pub(crate) struct Engine {
+    state: Mutex<State>,
+    /// Wakes synchronizing threads.
+    pub(crate) progress: Condvar,
+    /// Wakes idle workers.
+    pub(crate) work: Condvar,
+}
+
+impl Engine {
+    pub(crate) fn new(state: State) -> Arc<Self> {
+        Arc::new(Self { state: Mutex::new(state), progress: Condvar::new(), work: Condvar::new() })
+    }
+
+    /// The user's code never runs under this lock, not even its destructors.
+    pub(crate) fn lock(&self) -> Locked<'_> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Starts a call. `excuse` runs if it is an injected failure.
+    pub(crate) fn enter(
+        self: &Arc<Self>,
+        call: Call,
+        device: u32,
+        excuse: impl FnOnce(&mut State),
+    ) -> Outcome<Locked<'_>> {
+        let mut state = self.lock();
+        let injected = state.faults.count(call);
+        if in_callback() {
+            state.call = call;
+            let summary = "work that runs on a stream may not call the driver".to_owned();
+            state.report(ReportKind::CallInHostFunction, summary);
+            return Err(Status::NOT_PERMITTED);
+        }
+        if let Some(status) = injected {
+            excuse(&mut state);
+            return Err(status);
+        }
+        state = self.drift(state, call);
+        state.call = call;
+        match state.health(device) {
+            Err(status) if call.needs_context() || device as usize >= state.devices.len() => {
+                Err(status)
+            }
+            _ => Ok(state),
+        }
+    }
+
+    /// A call that does not block.
+    pub(crate) fn call<T>(
+        self: &Arc<Self>,
+        call: Call,
+        device: u32,
+        body: impl FnOnce(&mut State) -> Outcome<T>,
+    ) -> DriverResult<T> {
+        self.release(call, device, |_| {}, body)
+    }
+
+    /// A call that gives something back. If it is made to fail, `excuse` takes that off the ledger.
+    pub(crate) fn release<T>(
+        self: &Arc<Self>,
+        call: Call,
+        device: u32,
+        excuse: impl FnOnce(&mut State),
+        body: impl FnOnce(&mut State) -> Outcome<T>,
+    ) -> DriverResult<T> {
+        named(call, || {
+            let mut state = self.enter(call, device, excuse)?;
+            let outcome = body(&mut state);
+            self.advance(&mut state);
+            outcome
+        })
+    }
+
+    /// A call that blocks until the marker that `target` picks is complete.
+    pub(crate) fn synchronize(
+        self: &Arc<Self>,
+        call: Call,
+        device: u32,
+        target: impl FnOnce(&mut State) -> Outcome<Marker>,
+    ) -> DriverResult<()> {
+        named(call, || {
+            let mut state = self.enter(call, device, |_| {})?;
+            let marker = target(&mut state)?;
+            let mut state = self.block(state, Some(device), &marker.points)?;
+            state.observe(&marker);
+            state.memory.shrink_pools(device);
+            Ok(())
+        })
+    }
+}
+
+/// Puts the call's name on its failure.
+pub(crate) fn named<T>(call: Call, body: impl FnOnce() -> Outcome<T>) -> DriverResult<T> {
+    body().map_err(|status| DriverError::new(call.cuda(), status))
+}

@@ -1,0 +1,89 @@
+//! Plain allocations of device, pinned and managed memory.
+
+use gpu_sys::{Address, MemoryKind, Status};
+
+use super::{HostMemory, Region, Source};
+use crate::ReportKind;
+use crate::ledger::Resource;
+use crate::range_map::Span;
+use crate::state::{Outcome, State, require};
+
+/// How much freed host memory is kept from reuse, in regions and in bytes.
+const QUARANTINE: (usize, u64) = (64, 64 << 20);
+
+impl State {
+    pub(crate) fn allocate(&mut self, device: u32, kind: MemoryKind, bytes: u64) -> Outcome<u64> {
+        let supported = kind != MemoryKind::Managed || self.properties(device).managed_memory;
+        require(supported, Status::NOT_SUPPORTED)?;
+        require(bytes > 0, Status::INVALID_VALUE)?;
+        let (address, source) = if kind == MemoryKind::Device {
+            (self.memory.take(device, bytes, 256)?, Source::Device)
+        } else {
+            let limit = self.memory.limit;
+            require(bytes <= self.memory.host.free(limit), Status::OUT_OF_MEMORY)?;
+            let host = HostMemory::new(bytes).ok_or(Status::OUT_OF_MEMORY)?;
+            self.memory.host.take(bytes, limit)?;
+            (host.address(), Source::Host(kind, host))
+        };
+        self.add_allocation(Region { bytes, physical: address, device, source, freed: None });
+        Ok(address)
+    }
+
+    /// An allocation's addresses are its physical positions.
+    pub(super) fn add_allocation(&mut self, region: Region) {
+        self.opened(Resource::Memory(region.physical), region.device, region.bytes);
+        if let Some(checker) = &mut self.checker {
+            checker.fresh(region.span());
+        }
+        self.memory.regions.insert(region.physical, region);
+    }
+
+    /// Refuses new uses of the allocation. It goes once the queued ones have run.
+    pub(crate) fn begin_free(&mut self, kind: MemoryKind, address: Address) -> Outcome<()> {
+        let actor = self.actor("free", None);
+        let region = self.memory.regions.get_mut(&address).filter(|region| {
+            let plain = matches!(region.source, Source::Device | Source::Host(..));
+            plain && region.kind() == kind && region.freed.is_none()
+        });
+        let Some(region) = region else {
+            let what = format!("allocation of {kind} memory");
+            return Err(self.not_live(&what, address, Status::INVALID_VALUE));
+        };
+        region.freed = Some(actor.site.clone());
+        self.ledger.close(Resource::Memory(address));
+        if let Some(checker) = &mut self.checker {
+            let (kind, clock) = (ReportKind::FreeInFlight, Default::default());
+            self.reports.add(checker.region_ends(address, kind, &actor, &clock));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn finish_free(&mut self, address: Address) {
+        let Some(region) = self.memory.regions.get(&address) else { return };
+        let (span, bytes, device, kind) =
+            (region.span(), region.bytes, region.device, region.kind());
+        self.discard(span);
+        let memory = &mut self.memory;
+        if kind == MemoryKind::Device {
+            memory.devices[device as usize].used -= bytes;
+            memory.regions.remove(&address);
+            return;
+        }
+        memory.host.used -= bytes;
+        memory.quarantine.push_back((address, bytes));
+        while (memory.quarantine.len() > QUARANTINE.0
+            || memory.quarantine.iter().map(|kept| kept.1).sum::<u64>() > QUARANTINE.1)
+            && let Some((oldest, _)) = memory.quarantine.pop_front()
+        {
+            memory.regions.remove(&oldest);
+        }
+    }
+
+    /// Forgets physical memory that has gone back to the driver.
+    pub(super) fn discard(&mut self, span: Span) {
+        self.memory.contents.discard(span.clone());
+        if let Some(checker) = &mut self.checker {
+            checker.forget(span);
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Stream-ordered pools. They count bytes as a pool without fragmentation would, and give each
+//! allocation new addresses.
+
+use std::collections::BTreeMap;
+
+use gpu_sys::{Address, PoolUsage, RawPool, Status};
+
+use super::{GRANULARITY, Memory, Reach, Region, Source};
+use crate::ledger::Resource;
+use crate::queue::{StreamId, Work};
+use crate::state::{Outcome, State, require};
+use crate::{Access, ReportKind};
+
+#[derive(Default)]
+struct Pool {
+    device: u32,
+    keep: u64,
+    reserved: u64,
+    used: u64,
+    /// Freed by a call whose turn has not come.
+    queued: u64,
+    /// Freed since the host last saw any work complete.
+    unseen: u64,
+    destroyed: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Pools {
+    all: BTreeMap<RawPool, Pool>,
+    count: usize,
+}
+
+impl Pools {
+    pub(crate) fn observe(&mut self) {
+        self.all.values_mut().for_each(|pool| pool.unseen = 0);
+    }
+}
+
+impl Memory {
+    /// What a synchronize does to the pools of `device`.
+    pub(crate) fn shrink_pools(&mut self, device: u32) {
+        for pool in self.pools.all.values_mut().filter(|pool| pool.device == device) {
+            self.devices[device as usize].used -= pool.shrink(pool.keep);
+        }
+    }
+
+    fn trim_pool(&mut self, handle: RawPool, keep: u64) {
+        let Some(pool) = self.pools.all.get_mut(&handle) else { return };
+        self.devices[pool.device as usize].used -= pool.shrink(keep);
+        if pool.destroyed && pool.reserved == 0 {
+            self.pools.all.remove(&handle);
+        }
+    }
+}
+
+impl Pool {
+    /// Returns the bytes released.
+    fn shrink(&mut self, keep: u64) -> u64 {
+        let busy = self.used + self.queued;
+        let needed = if self.destroyed { busy } else { keep.max(busy + self.unseen) };
+        let released = self.reserved - needed.min(self.reserved).next_multiple_of(GRANULARITY);
+        self.reserved -= released;
+        released
+    }
+}
+
+impl State {
+    pub(crate) fn pool_create(&mut self, device: u32) -> Outcome<RawPool> {
+        require(self.properties(device).memory_pools, Status::NOT_SUPPORTED)?;
+        self.memory.pools.count += 1;
+        let handle = RawPool(0x800_0000 + 16 * self.memory.pools.count);
+        self.memory.pools.all.insert(handle, Pool { device, ..Pool::default() });
+        self.opened(Resource::Pool(handle), device, 0);
+        Ok(handle)
+    }
+
+    pub(crate) fn pool_destroy(&mut self, handle: RawPool) -> Outcome<()> {
+        self.pool(handle)?.destroyed = true;
+        self.ledger.close(Resource::Pool(handle));
+        self.memory.trim_pool(handle, 0);
+        Ok(())
+    }
+
+    pub(crate) fn pool_keep(&mut self, handle: RawPool, bytes: u64) -> Outcome<()> {
+        self.pool(handle).map(|pool| pool.keep = bytes)
+    }
+
+    pub(crate) fn pool_trim(&mut self, handle: RawPool, keep: u64) -> Outcome<()> {
+        self.pool(handle)?;
+        self.memory.trim_pool(handle, keep);
+        Ok(())
+    }
+
+    pub(crate) fn pool_usage(&mut self, handle: RawPool) -> Outcome<PoolUsage> {
+        let (pool, mut usage) = (self.pool(handle)?, PoolUsage::default());
+        (usage.reserved, usage.used) = (pool.reserved as usize, pool.used as usize);
+        Ok(usage)
+    }
+
+    pub(crate) fn pool_allocate(
+        &mut self,
+        handle: RawPool,
+        bytes: u64,
+        stream: StreamId,
+    ) -> Outcome<Address> {
+        let &mut Pool { device, used, reserved, .. } = self.pool(handle)?;
+        if bytes == 0 {
+            return Ok(0);
+        }
+        let needed = used.checked_add(bytes).and_then(|n| n.checked_next_multiple_of(GRANULARITY));
+        let growth = needed.ok_or(Status::OUT_OF_MEMORY)?.saturating_sub(reserved);
+        let (budget, limit) = (device as usize, self.memory.limit);
+        require(growth <= self.memory.devices[budget].free(limit), Status::OUT_OF_MEMORY)?;
+        let address = self.memory.fresh(bytes, 256)?;
+        self.memory.devices[budget].take(growth, limit)?;
+        let pool = self.pool(handle)?;
+        (pool.used, pool.reserved) = (used + bytes, reserved + growth);
+
+        let source = Source::Pool(handle);
+        self.add_allocation(Region { bytes, physical: address, device, source, freed: None });
+        self.order_defaults(stream);
+        let actor = self.actor("pool_allocate", Some(stream));
+        if let Some(checker) = &mut self.checker
+            && let Ok(extent) =
+                self.memory.translate(Access::write(address, bytes as usize), Reach::Block)
+        {
+            checker.claim(stream, actor, &extent);
+        }
+        Ok(address)
+    }
+
+    pub(crate) fn pool_free(&mut self, address: Address, stream: StreamId) -> Outcome<()> {
+        let (actor, clock) = (self.actor("pool_free", Some(stream)), self.marker(stream).clock);
+        let Some(Region { source: Source::Pool(handle), freed: freed @ None, bytes, .. }) =
+            self.memory.regions.get_mut(&address)
+        else {
+            return Err(self.not_live("allocation from a pool", address, Status::INVALID_VALUE));
+        };
+        *freed = Some(actor.site.clone());
+        if let Some(pool) = self.memory.pools.all.get_mut(handle) {
+            pool.used -= *bytes;
+            pool.queued += *bytes;
+        }
+        self.ledger.close(Resource::Memory(address));
+        if let Some(checker) = &mut self.checker {
+            let kind = ReportKind::FreeInFlight;
+            self.reports.add(checker.region_ends(address, kind, &actor, &clock));
+        }
+        self.enqueue(stream, Work::PoolFree(address), Vec::new());
+        Ok(())
+    }
+
+    pub(crate) fn finish_pool_free(&mut self, address: Address) {
+        let Some(region) = self.memory.regions.remove(&address) else { return };
+        self.discard(region.span());
+        if let Source::Pool(handle) = region.source
+            && let Some(pool) = self.memory.pools.all.get_mut(&handle)
+        {
+            pool.queued -= region.bytes;
+            pool.unseen += region.bytes;
+            // Only a destroyed pool lets go of anything here.
+            self.memory.trim_pool(handle, u64::MAX);
+        }
+    }
+
+    fn pool(&mut self, handle: RawPool) -> Outcome<&mut Pool> {
+        if self.memory.pools.all.get(&handle).is_none_or(|pool| pool.destroyed) {
+            return Err(self.not_live("pool", handle.0 as u64, Status::INVALID_VALUE));
+        }
+        self.memory.pools.all.get_mut(&handle).ok_or(Status::INVALID_VALUE)
+    }
+}

@@ -1,0 +1,128 @@
+//! From the addresses in a call to physical memory.
+
+use gpu_sys::Address;
+
+use super::{DEVICE_SPACE, Memory, Region, Source, on_host};
+use crate::range_map::Span;
+use crate::{Access, Report, ReportKind};
+
+/// No system maps the first page, so these are null pointers with an offset.
+const NULL_PAGE: u64 = 4096;
+
+/// Who makes an access, which decides what memory it can use.
+#[derive(Clone, Copy)]
+pub(crate) enum Reach {
+    /// A copy engine: any device's memory, and pageable memory.
+    Copy,
+    /// As a copy, without pageable memory.
+    Fill,
+    Kernel {
+        device: u32,
+        pageable: bool,
+    },
+    /// The host's own code.
+    Host,
+    /// An allocator that names a block without touching it.
+    Block,
+}
+
+#[derive(Clone)]
+struct Piece {
+    /// The first address of its region; pageable memory has none.
+    region: Option<Address>,
+    /// The physical start of that region, which tells it from a later one at the same address.
+    backing: u64,
+    span: Span,
+}
+
+/// An access with the physical memory behind it, in order.
+#[derive(Clone)]
+pub(crate) struct Extent {
+    pub(crate) access: Access,
+    pieces: Vec<Piece>,
+}
+
+impl Extent {
+    pub(crate) fn spans(&self) -> impl Iterator<Item = Span> {
+        self.pieces.iter().map(|piece| piece.span.clone())
+    }
+
+    pub(crate) fn regions(&self) -> impl Iterator<Item = Address> {
+        self.pieces.iter().filter_map(|piece| piece.region)
+    }
+}
+
+impl Memory {
+    pub(crate) fn translate(&self, access: Access, reach: Reach) -> Result<Extent, Report> {
+        let mut pieces = Vec::new();
+        let (mut at, mut left) = (access.address, access.bytes);
+        while left > 0 {
+            let Some((start, region)) = self.region_at(at) else {
+                return self.outside_regions(access, at, reach);
+            };
+            if let Some(site) = &region.freed {
+                let summary = format!("the allocation at {start:#x} has been freed");
+                return Err(Report::new(ReportKind::UseAfterFree, summary).with("the free", site));
+            }
+            if let Some(why) = refusal(region, reach) {
+                return Err(Report::new(ReportKind::OutOfBounds, format!("{at:#x} is {why}")));
+            }
+            let (offset, backing) = (at - start, region.physical);
+            let bytes = left.min(region.bytes - offset);
+            if bytes < left && !matches!(region.source, Source::Mapping(..)) {
+                let (over, size) = (left - bytes, region.bytes);
+                let summary = format!(
+                    "the access ends {over} bytes past the allocation of {size} bytes at {start:#x}"
+                );
+                return Err(Report::new(ReportKind::OutOfBounds, summary));
+            }
+            let span = backing + offset..backing + offset + bytes;
+            pieces.push(Piece { region: Some(start), backing, span });
+            (at, left) = (at + bytes, left - bytes);
+        }
+        Ok(Extent { access, pieces })
+    }
+
+    /// Whether the memory that was found at enqueue is still there.
+    pub(crate) fn still_holds(&self, extent: &Extent) -> bool {
+        extent.pieces.iter().all(|Piece { region, backing, span }| {
+            let same = |now: &Region| now.physical == *backing && span.end <= now.span().end;
+            region.is_none_or(|start| self.regions.get(&start).is_some_and(same))
+        })
+    }
+
+    fn outside_regions(&self, access: Access, at: Address, reach: Reach) -> Result<Extent, Report> {
+        let span = at..access.end();
+        let (kind, why) = if self.paging.reservation_at(at).is_some() {
+            (ReportKind::OutOfBounds, "reserved, but nothing is mapped there")
+        } else if at == access.address && (DEVICE_SPACE..self.next).contains(&at) {
+            (ReportKind::UseAfterFree, "in no live allocation or mapping")
+        } else if at < NULL_PAGE || !on_host(span.end) {
+            (ReportKind::OutOfBounds, "in no allocation or mapping")
+        } else if self.regions.range(span.clone()).next().is_some() {
+            (ReportKind::OutOfBounds, "before the allocation that the access runs into")
+        } else if matches!(reach, Reach::Fill | Reach::Kernel { pageable: false, .. }) {
+            (ReportKind::OutOfBounds, "pageable host memory, which the device cannot reach")
+        } else {
+            return Ok(Extent { access, pieces: vec![Piece { region: None, backing: at, span }] });
+        };
+        Err(Report::new(kind, format!("{at:#x} is {why}")))
+    }
+}
+
+/// Why `reach` cannot use `region`.
+fn refusal(region: &Region, reach: Reach) -> Option<&'static str> {
+    let ungranted = "mapped, but the device has not been granted access";
+    match (&region.source, reach) {
+        (Source::Host(..), _) | (_, Reach::Block) => None,
+        (_, Reach::Host) => Some("device memory, which the host cannot reach"),
+        (Source::Mapping(_, granted), Reach::Kernel { device, .. }) => {
+            (!granted.contains(&device)).then_some(ungranted)
+        }
+        (Source::Mapping(_, granted), _) => granted.is_empty().then_some(ungranted),
+        (_, Reach::Kernel { device, .. }) => {
+            (region.device != device).then_some("memory of another device, with no peer access")
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,205 @@
+//! The work that is waiting on each stream, and what it is waiting for.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use gpu_sys::Address;
+
+use crate::execute::Task;
+
+/// A stream for all time, unlike its handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct StreamId {
+    pub(crate) device: u32,
+    pub(crate) number: u64,
+    pub(crate) role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    Created,
+    Legacy,
+    PerThread,
+}
+
+impl fmt::Display for StreamId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { device, number, role } = self;
+        match role {
+            Role::Created => write!(f, "stream {number} of device {device}"),
+            Role::Legacy => write!(f, "the legacy stream of device {device}"),
+            Role::PerThread => write!(f, "per-thread stream {number} of device {device}"),
+        }
+    }
+}
+
+/// An operation's place in its stream. It is reached once that operation has finished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Point {
+    pub(crate) stream: StreamId,
+    serial: u64,
+}
+
+pub(crate) type Timestamp = Arc<OnceLock<Instant>>;
+
+pub(crate) enum Work {
+    /// Takes one step of the schedule.
+    Task(Task),
+    /// A task that some thread has taken and not yet finished.
+    Running,
+    /// Blocks the stream until it is turned into a wait.
+    Hold,
+    // The rest finish by themselves, as soon as what they come after has.
+    Wait,
+    Stamp(Timestamp),
+    PoolFree(Address),
+}
+
+struct Operation {
+    serial: u64,
+    after: Vec<Point>,
+    work: Work,
+    /// The first addresses of the regions that it uses.
+    regions: Vec<Address>,
+}
+
+/// Why a point has not been reached.
+pub(crate) enum Obstacle {
+    Runnable(StreamId),
+    Running,
+    Held(StreamId),
+}
+
+/// Only streams with unfinished work have a queue, so idle and destroyed ones cost nothing.
+#[derive(Default)]
+pub(crate) struct Queues {
+    busy: BTreeMap<StreamId, VecDeque<Operation>>,
+    serial: u64,
+}
+
+impl Queues {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.busy.is_empty()
+    }
+
+    pub(crate) fn push(
+        &mut self,
+        stream: StreamId,
+        after: Vec<Point>,
+        work: Work,
+        regions: Vec<Address>,
+    ) -> Point {
+        self.serial += 1;
+        let serial = self.serial;
+        self.busy.entry(stream).or_default().push_back(Operation { serial, after, work, regions });
+        Point { stream, serial }
+    }
+
+    /// The last unfinished operation of `stream`.
+    pub(crate) fn end(&self, stream: StreamId) -> Option<Point> {
+        Some(Point { stream, serial: self.busy.get(&stream)?.back()?.serial })
+    }
+
+    pub(crate) fn ends(&self) -> impl Iterator<Item = Point> {
+        self.busy.keys().filter_map(|&stream| self.end(stream))
+    }
+
+    /// The last unfinished operation on each stream that uses the region at `address`.
+    pub(crate) fn users(&self, address: Address) -> Vec<Point> {
+        let last = |(&stream, queue): (&StreamId, &VecDeque<Operation>)| {
+            let user = queue.iter().rfind(|operation| operation.regions.contains(&address))?;
+            Some(Point { stream, serial: user.serial })
+        };
+        self.busy.iter().filter_map(last).collect()
+    }
+
+    pub(crate) fn reached(&self, point: Point) -> bool {
+        self.head(point.stream).is_none_or(|head| head.serial > point.serial)
+    }
+
+    pub(crate) fn all_reached(&self, points: &[Point]) -> bool {
+        points.iter().all(|&point| self.reached(point))
+    }
+
+    /// Follows waits back to what stands in the way. They only point to the past, so this ends.
+    pub(crate) fn obstacle(&self, points: &[Point]) -> Option<Obstacle> {
+        let pending = |points: &[Point]| points.iter().copied().find(|&p| !self.reached(p));
+        let mut stream = pending(points)?.stream;
+        loop {
+            let head = self.head(stream)?;
+            match (pending(&head.after), &head.work) {
+                (Some(point), _) => stream = point.stream,
+                (None, Work::Task(_)) => return Some(Obstacle::Runnable(stream)),
+                (None, Work::Hold) => return Some(Obstacle::Held(stream)),
+                (None, _) => return Some(Obstacle::Running),
+            }
+        }
+    }
+
+    /// The next task of each stream that could run now.
+    pub(crate) fn runnable(&self) -> impl Iterator<Item = Point> {
+        self.unblocked().filter(|(_, work)| matches!(work, Work::Task(_))).map(|(point, _)| point)
+    }
+
+    /// The runnable task that was enqueued first.
+    pub(crate) fn oldest(&self) -> Option<StreamId> {
+        self.runnable().min_by_key(|point| point.serial).map(|point| point.stream)
+    }
+
+    /// Takes the next task of `stream` if it can run now. [`pop`](Self::pop) must follow.
+    pub(crate) fn start(&mut self, stream: StreamId) -> Option<Task> {
+        self.head(stream).filter(|head| self.all_reached(&head.after))?;
+        let work = &mut self.busy.get_mut(&stream)?.front_mut()?.work;
+        match std::mem::replace(work, Work::Running) {
+            Work::Task(task) => Some(task),
+            other => {
+                *work = other;
+                None
+            }
+        }
+    }
+
+    /// Finishes the first operation of `stream`.
+    pub(crate) fn pop(&mut self, stream: StreamId) -> Option<Work> {
+        let queue = self.busy.get_mut(&stream)?;
+        let operation = queue.pop_front();
+        if queue.is_empty() {
+            self.busy.remove(&stream);
+        }
+        Some(operation?.work)
+    }
+
+    /// Finishes one operation that needs no step, if any can.
+    pub(crate) fn pop_automatic(&mut self) -> Option<Work> {
+        let automatic = |work: &Work| !matches!(work, Work::Task(_) | Work::Running | Work::Hold);
+        let (point, _) = self.unblocked().find(|(_, work)| automatic(work))?;
+        self.pop(point.stream)
+    }
+
+    /// Lifts the hold at `point`.
+    pub(crate) fn release(&mut self, point: Point) {
+        if let Some(queue) = self.busy.get_mut(&point.stream)
+            && let Ok(index) = queue.binary_search_by_key(&point.serial, |held| held.serial)
+        {
+            queue[index].work = Work::Wait;
+        }
+    }
+
+    pub(crate) fn release_all(&mut self) {
+        let operations = self.busy.values_mut().flatten();
+        operations.filter(|o| matches!(o.work, Work::Hold)).for_each(|o| o.work = Work::Wait);
+    }
+
+    fn head(&self, stream: StreamId) -> Option<&Operation> {
+        self.busy.get(&stream)?.front()
+    }
+
+    fn unblocked(&self) -> impl Iterator<Item = (Point, &Work)> {
+        self.busy.iter().filter_map(|(&stream, queue)| {
+            let head = queue.front().filter(|head| self.all_reached(&head.after))?;
+            Some((Point { stream, serial: head.serial }, &head.work))
+        })
+    }
+}
