@@ -30,6 +30,14 @@ pub enum Annotation {
         /// The stream in whose order the range became free.
         stream: RawStream,
     },
+    /// As `Freed`, but queued work on any stream may still use the range. The allocator must wait
+    /// for that before it gives the range out again.
+    Retired {
+        /// The first byte.
+        address: Address,
+        /// The length that was announced as allocated.
+        bytes: usize,
+    },
     /// The calling thread is about to touch the range.
     HostAccess {
         /// The first byte.

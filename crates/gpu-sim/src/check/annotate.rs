@@ -25,6 +25,10 @@ impl State {
                 let (actor, range) = (self.actor("free", stream), Access::write(address, bytes));
                 self.reports.add(self.checker.as_mut()?.freed(range, &actor, &clock));
             }
+            Annotation::Retired { address, bytes } => {
+                let (actor, range) = (self.actor("free", None), Access::write(address, bytes));
+                self.reports.add(self.checker.as_mut()?.blocks.free(range, &actor).err());
+            }
             Annotation::HostAccess { address, bytes, write } => {
                 let access = if write { Access::write } else { Access::read }(address, bytes);
                 let actor = self.actor("the host", None);

@@ -1,0 +1,65 @@
+//! A ceiling on memory.
+
+use gpu_core::{Limit, Result, Stream};
+
+use super::Policy;
+use crate::allocator::out_of_memory;
+use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use crate::{Allocator, Block, Kind, Memory, Rejected, Request};
+
+impl<K: Kind> Memory<K> {
+    /// Limits this allocator to `bytes`: requests fail with out-of-memory rather than take the live
+    /// bytes past that, or make it hold more than that, rounded up to a page.
+    ///
+    /// What it holds includes its caches and whatever other handles have allocated from it, so this
+    /// bounds a footprint and is not a share of one.
+    pub fn limit(&self, bytes: usize) -> Self {
+        self.limited(Limit::new(bytes))
+    }
+
+    pub(crate) fn limited(&self, limit: Limit) -> Self {
+        self.adapt(Ceiling { limit, live: AtomicUsize::new(0) }).0
+    }
+}
+
+struct Ceiling {
+    limit: Limit,
+    live: AtomicUsize,
+}
+
+impl Policy for Ceiling {
+    fn allocate(
+        &self,
+        upstream: &dyn Allocator,
+        request: &Request,
+        stream: &Stream,
+    ) -> Result<Block> {
+        let claim = |live: usize| {
+            live.checked_add(request.bytes()).filter(|&live| live <= self.limit.bytes)
+        };
+        if self.live.fetch_update(Relaxed, Relaxed, claim).is_err() {
+            return Err(out_of_memory(
+                upstream.device(),
+                upstream.kind(),
+                request,
+                upstream.usage()?,
+                Some(self.limit),
+            ));
+        }
+        upstream.allocate(&request.within(Some(self.limit)), stream).inspect_err(|_| {
+            self.live.fetch_sub(request.bytes(), Relaxed);
+        })
+    }
+
+    fn deallocate(
+        &self,
+        upstream: &dyn Allocator,
+        block: Block,
+        stream: &Stream,
+    ) -> Result<(), Rejected> {
+        let bytes = block.bytes();
+        upstream.deallocate(block, stream)?;
+        self.live.fetch_sub(bytes, Relaxed);
+        Ok(())
+    }
+}

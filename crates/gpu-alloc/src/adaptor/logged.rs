@@ -1,0 +1,143 @@
+//! A log of every allocation and free, in RMM's CSV format.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
+
+use gpu_core::sys::{Address, fork};
+use gpu_core::{Error, Result, Stream};
+
+use super::{Adaptor, Policy};
+use crate::memory::stands_for_memory;
+use crate::sync::Mutex;
+use crate::{Allocator, Block, Kind, Memory, OnDevice, Rejected, Request};
+
+/// An allocator that logs to a file, which `gpurt replay` reads. Made by [`Memory::logged`].
+#[derive(Clone)]
+pub struct Logged<K: Kind = OnDevice> {
+    memory: Memory<K>,
+    adaptor: Arc<Adaptor<Log>>,
+}
+
+stands_for_memory!(Logged<K>);
+
+impl<K: Kind> Memory<K> {
+    /// Logs what goes through the result to `path`, replacing any file there. The columns are
+    /// `Thread,Time,Action,Pointer,Size,Stream`, with the time of day in UTC.
+    pub fn logged(&self, path: impl AsRef<Path>) -> Result<Logged<K>> {
+        let path = path.as_ref();
+        let create = || {
+            let mut file = File::create(path)?;
+            file.write_all(b"Thread,Time,Action,Pointer,Size,Stream\n")?;
+            Ok(BufWriter::new(file))
+        };
+        let file = create().map_err(|error| Error::io(path, error))?;
+        let writer = Writer { path: path.to_owned(), file: Ok(file) };
+        let (memory, adaptor) = self.adapt(Log(Mutex::new(writer)));
+        Ok(Logged { memory, adaptor })
+    }
+}
+
+impl<K: Kind> Logged<K> {
+    /// Writes out what is buffered, which also happens after a failed allocation and on drop. A
+    /// write error ends the log without failing any allocation, and is reported here.
+    pub fn flush(&self) -> Result<()> {
+        self.adaptor.policy.flush()
+    }
+}
+
+struct Log(Mutex<Writer>);
+
+struct Writer {
+    path: PathBuf,
+    file: Result<BufWriter<File>>,
+}
+
+impl Writer {
+    fn write(&mut self, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) {
+        if let Ok(Err(error)) = self.file.as_mut().map(write) {
+            let error = Error::io(&self.path, error);
+            tracing::warn!(%error, "the allocation log ends here");
+            self.file = Err(error);
+        }
+    }
+
+    fn row(&mut self, action: &str, address: Option<Address>, bytes: usize, stream: &Stream) {
+        static THREADS: AtomicU64 = AtomicU64::new(1);
+        thread_local!(static THREAD: u64 = THREADS.fetch_add(1, Ordering::Relaxed));
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let (seconds, micros) = (now.as_secs(), now.subsec_micros());
+        let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+        self.write(|file| {
+            let thread = THREAD.try_with(|thread| *thread).unwrap_or(0);
+            write!(file, "{thread},{hour:02}:{minute:02}:{second:02}.{micros:06},{action},")?;
+            match address {
+                Some(address) => write!(file, "{address:#x}")?,
+                None => file.write_all(b"(nil)")?,
+            }
+            writeln!(file, ",{bytes},{:#x}", stream.raw().0)
+        });
+    }
+}
+
+impl Log {
+    fn flush(&self) -> Result<()> {
+        let mut writer = self.0.lock()?;
+        writer.write(Write::flush);
+        writer.file.as_ref().map(drop).map_err(Error::clone)
+    }
+}
+
+impl Policy for Log {
+    fn allocate(
+        &self,
+        upstream: &dyn Allocator,
+        request: &Request,
+        stream: &Stream,
+    ) -> Result<Block> {
+        let result = upstream.allocate(request, stream);
+        let mut writer = self.0.lock()?;
+        match &result {
+            Ok(block) => writer.row("allocate", Some(block.address()), block.bytes(), stream),
+            Err(_) => {
+                writer.row("allocate failure", None, request.bytes(), stream);
+                // The program may be about to end, and this is the part that its author wants.
+                writer.write(Write::flush);
+            }
+        }
+        result
+    }
+
+    fn deallocate(
+        &self,
+        upstream: &dyn Allocator,
+        block: Block,
+        stream: &Stream,
+    ) -> Result<(), Rejected> {
+        // Held throughout, or another thread could log its reuse of the address before this free.
+        let mut writer = match self.0.lock() {
+            Ok(writer) => writer,
+            Err(error) => return Err(Rejected { block, error }),
+        };
+        let (address, bytes) = (block.address(), block.bytes());
+        upstream.deallocate(block, stream)?;
+        writer.row("free", Some(address), bytes, stream);
+        Ok(())
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        if fork::is_child() {
+            // The buffered rows are the parent's to write.
+            let none = Writer { path: PathBuf::new(), file: Err(Error::Forked) };
+            std::mem::forget(std::mem::replace(&mut self.0, Mutex::new(none)));
+        } else {
+            // A failure has been logged by now, and there is nobody to return it to.
+            let _ = self.flush();
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The trait that every source, cache and adaptor implements.
+
+use std::panic::Location;
+
+use gpu_core::sys::{Address, MemoryKind};
+use gpu_core::{Device, Error, Limit, OutOfMemory, Result, Stream};
+
+use crate::placement::UNIT;
+use crate::{Block, Rejected};
+
+/// A stream-ordered allocator of untyped blocks.
+///
+/// Most programs use it through [`Memory`](crate::Memory), which gives typed buffers. Implement it
+/// to add a source or an adaptor; an adaptor owns its upstream and passes blocks through.
+///
+/// # Safety
+///
+/// A block from `allocate` must be memory of this allocator's kind, as large and as aligned as
+/// requested, that nothing else uses from the present end of `stream` until the end of the stream
+/// given to `deallocate`. It must stay valid until then, or until the allocator is dropped. `device`
+/// and `kind` must always give the same answer.
+pub unsafe trait Allocator: Send + Sync + 'static {
+    /// The device that the memory is on, or was obtained through.
+    fn device(&self) -> &Device;
+
+    /// Where the memory lives.
+    fn kind(&self) -> MemoryKind;
+
+    /// Gives a block for use on `stream`. Other streams must wait for `stream` first. Pinned memory
+    /// takes any device's stream, and other kinds only their own device's.
+    fn allocate(&self, request: &Request, stream: &Stream) -> Result<Block>;
+
+    /// Takes a block back. All work on it must be ordered before the present end of `stream`. On
+    /// failure the block is still live, and comes back in the error.
+    fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected>;
+
+    /// Returns at least `bytes` of unused memory to the driver, or all that there is. It blocks
+    /// until the work that last used that memory has run.
+    fn release(&self, bytes: usize) -> Result<()>;
+
+    /// What it holds now.
+    fn usage(&self) -> Result<Usage>;
+}
+
+/// What is asked of an [`Allocator`].
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    bytes: usize,
+    align: usize,
+    site: &'static Location<'static>,
+    limit: Option<Limit>,
+}
+
+impl Request {
+    /// The alignment of every block, as with `cudaMalloc`.
+    pub const MIN_ALIGN: usize = UNIT as usize;
+    /// The most alignment that can be asked for.
+    pub const MAX_ALIGN: usize = 1 << 30;
+    /// Leaves room to pad and round any request without overflow.
+    const MAX_BYTES: usize = isize::MAX as usize - Self::MAX_ALIGN;
+
+    /// A request for `bytes`. One for 0 bytes still gets a block with an address of its own.
+    #[inline]
+    #[track_caller]
+    pub fn new(bytes: usize) -> Result<Self> {
+        Self::array::<u8>(bytes)
+    }
+
+    /// A request for `len` elements of `T`.
+    #[inline]
+    #[track_caller]
+    pub fn array<T>(len: usize) -> Result<Self> {
+        let element_size = size_of::<T>();
+        let Some(bytes) = len.checked_mul(element_size).filter(|&bytes| bytes <= Self::MAX_BYTES)
+        else {
+            return Err(Error::SizeOverflow { len, element_size });
+        };
+        Ok(Self {
+            bytes,
+            align: align_of::<T>().max(Self::MIN_ALIGN),
+            site: Location::caller(),
+            limit: None,
+        })
+    }
+
+    /// Raises the alignment. Beyond [`MIN_ALIGN`](Self::MIN_ALIGN), that much memory goes to padding.
+    pub fn aligned(self, align: usize) -> Result<Self> {
+        if !align.is_power_of_two() || align > Self::MAX_ALIGN {
+            return Err(Error::BadAlignment { align, max: Self::MAX_ALIGN });
+        }
+        Ok(Self { align: self.align.max(align), ..self })
+    }
+
+    /// The size asked for.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The alignment asked for.
+    #[inline]
+    pub fn align(&self) -> usize {
+        self.align
+    }
+
+    /// Where in the program the request was made.
+    pub fn site(&self) -> &'static Location<'static> {
+        self.site
+    }
+
+    /// The most that the allocator may hold after serving this, if an adaptor has set that.
+    pub fn limit(&self) -> Option<Limit> {
+        self.limit
+    }
+
+    /// The same request under `limit` as well; the lower limit counts.
+    pub(crate) fn within(self, limit: Option<Limit>) -> Self {
+        Self { limit: self.limit.into_iter().chain(limit).min_by_key(|limit| limit.bytes), ..self }
+    }
+
+    /// The size of a range, aligned only to `MIN_ALIGN`, that is sure to hold the block.
+    #[inline]
+    pub(crate) fn padded(&self) -> usize {
+        self.bytes.max(1).next_multiple_of(Self::MIN_ALIGN) + (self.align - Self::MIN_ALIGN)
+    }
+
+    /// Where the block starts in such a range.
+    #[inline]
+    pub(crate) fn place(&self, start: Address) -> Address {
+        let mask = self.align as Address - 1;
+        (start + mask) & !mask
+    }
+}
+
+/// What an allocator holds. The three sizes are bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Taken from the driver.
+    pub held: usize,
+    /// Given out and not yet freed, counted as requested.
+    pub live: usize,
+    /// Freed, and waiting for work to finish before any stream may have it.
+    pub pending: usize,
+    /// How many blocks are live.
+    pub blocks: usize,
+}
+
+impl Usage {
+    /// Held and neither live nor pending: kept for reuse, or lost to rounding.
+    pub fn cached(&self) -> usize {
+        self.held.saturating_sub(self.live + self.pending)
+    }
+}
+
+/// Fails unless memory of `kind` on `device` can be allocated and freed in `stream`'s order.
+pub(crate) fn check_stream(device: &Device, kind: MemoryKind, stream: &Stream) -> Result<()> {
+    match kind {
+        MemoryKind::Pinned => device.expect_same_driver(stream.device(), "allocator"),
+        _ => device.expect_same(stream.device(), "allocator"),
+    }
+}
+
+/// The error for a request that found no room; `limit` is given when that was the cause.
+#[cold]
+pub(crate) fn out_of_memory(
+    device: &Device,
+    kind: MemoryKind,
+    request: &Request,
+    usage: Usage,
+    limit: Option<Limit>,
+) -> Error {
+    let mut error = OutOfMemory::new(device.ordinal(), kind, request.bytes);
+    (error.live, error.cached, error.pending) = (usage.live, usage.cached(), usage.pending);
+    if kind != MemoryKind::Pinned {
+        error.free = device.memory_info().ok().map(|memory| memory.free);
+    }
+    error.limit = limit;
+    tracing::debug!(%error);
+    error.into()
+}
+
+/// Whether the driver, asked for memory, had none.
+pub(crate) fn is_exhausted(error: &Error) -> bool {
+    matches!(error, Error::Driver(error) if error.status == gpu_core::sys::Status::OUT_OF_MEMORY)
+}

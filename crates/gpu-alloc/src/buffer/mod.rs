@@ -1,0 +1,148 @@
+//! Typed memory that knows which streams use it.
+
+mod managed;
+mod methods;
+mod storage;
+mod uses;
+mod view;
+
+use std::any::Any;
+use std::fmt;
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+use gpu_core::sys::Address;
+use gpu_core::{Result, Stream};
+pub(crate) use storage::Storage;
+pub use view::{Access, AsView, AsViewMut, View, ViewMut};
+use view::{Span, cast_len};
+
+use crate::{Kind, OnDevice, Request};
+
+/// `len` elements of `T` in memory of kind `K`, freed on drop. Safe code cannot race on it.
+///
+/// A buffer has a *home* stream, at first the one that it was allocated on, and knows which other
+/// streams have read it since its last write. Each use adds the fences that it needs:
+///
+/// | Use | What happens |
+/// |---|---|
+/// | At home, with no other readers | Nothing |
+/// | First read on another stream | That stream waits for home |
+/// | Write elsewhere, or with readers | The writer waits for home and readers, and becomes home |
+/// | Host read | The host blocks for home |
+/// | Host write | The host blocks for home and readers |
+/// | Drop | Home waits for readers, and the memory is freed in its order |
+///
+/// Reading takes `&self` and writing `&mut self`, so the compiler sees to the rest:
+///
+/// ```compile_fail,E0502
+/// # fn f(mut x: gpu_alloc::Buffer<f32>, a: &gpu_alloc::Stream, b: &gpu_alloc::Stream) -> gpu_alloc::Result<()> {
+/// let read = x.read_on(a)?;
+/// let write = x.write_on(b)?; // the read may not be queued yet
+/// read.address();
+/// # Ok(()) }
+/// ```
+///
+/// ```compile_fail,E0505
+/// # fn f(x: gpu_alloc::Buffer<f32>) -> gpu_alloc::Result<()> {
+/// let half = x.view(..8)?;
+/// drop(x); // a view cannot outlive its buffer
+/// half.len();
+/// # Ok(()) }
+/// ```
+///
+/// ```compile_fail,E0502
+/// # fn f(mut x: gpu_alloc::Buffer<u8, gpu_alloc::Pinned>, s: &gpu_alloc::Stream) -> gpu_alloc::Result<()> {
+/// let bytes = x.as_slice()?;
+/// x.fill_bytes(1, s)?; // the device cannot write what the host is reading
+/// bytes.len();
+/// # Ok(()) }
+/// ```
+///
+/// ```compile_fail,E0599
+/// # fn f(x: gpu_alloc::Buffer<u8>) {
+/// x.as_slice(); // the host cannot see device memory
+/// # }
+/// ```
+///
+/// ```compile_fail,E0277
+/// # fn f(memory: &gpu_alloc::Memory, s: &gpu_alloc::Stream) {
+/// memory.alloc::<bool>(1, s); // any bytes must be a valid element
+/// # }
+/// ```
+pub struct Buffer<T, K = OnDevice> {
+    storage: Storage,
+    len: usize,
+    marker: PhantomData<(T, K)>,
+}
+
+impl<T: Pod, K: Kind> Buffer<T, K> {
+    #[inline]
+    pub(crate) fn new(storage: Storage, len: usize) -> Self {
+        Self { storage, len, marker: PhantomData }
+    }
+
+    /// Borrows another library's memory, at home on `stream`. It is never freed here. When the
+    /// buffer is dropped, `stream` is made to wait for every use of it, and then `owner` is dropped.
+    ///
+    /// # Safety
+    ///
+    /// `address` must be `len` aligned elements of kind `K` on `stream`'s device, which stay valid
+    /// while `owner` lives. Earlier uses must be ordered before the present end of `stream`, and
+    /// until the drop every use must go through this buffer. Whatever frees or uses the memory
+    /// afterwards, `owner` included, must do so in `stream`'s order.
+    pub unsafe fn from_raw(
+        address: Address,
+        len: usize,
+        stream: &Stream,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        let bytes = Request::array::<T>(len)?.bytes();
+        Ok(Self::new(Storage::foreign(address, bytes, stream, Box::new(owner)), len))
+    }
+
+    /// The stream that wrote it last, or else allocated it.
+    pub fn home(&self) -> Result<Stream> {
+        self.storage.home()
+    }
+
+    /// Marks the present end of its home stream as the point where its contents are ready.
+    ///
+    /// Without this, the next stream to use it waits for all that home holds by then, related or
+    /// not. Call it after queueing an upload and before queueing the next, to keep the two streams
+    /// overlapping. The next write cancels it.
+    pub fn hand_off(&mut self) -> Result<()> {
+        self.storage.hand_off()
+    }
+
+    /// Frees it as a drop does, but reports a failure, after which the memory has leaked.
+    #[inline]
+    pub fn free(mut self) -> Result<()> {
+        self.storage.free()
+    }
+
+    /// Frees it in the order of `stream`, which waits for its uses and can reuse the memory at once.
+    #[inline]
+    pub fn free_on(mut self, stream: &Stream) -> Result<()> {
+        self.write_on(stream)?;
+        self.free()
+    }
+
+    /// The same bytes as elements of another type. Fails, and frees the buffer, unless they make
+    /// whole and aligned elements.
+    pub fn into_cast<U: Pod>(self) -> Result<Buffer<U, K>> {
+        let len = cast_len::<U>(self.span())?;
+        Ok(Buffer::new(self.storage, len))
+    }
+
+    #[inline]
+    fn span(&self) -> Span<'_> {
+        Span::whole(&self.storage)
+    }
+}
+
+impl<T: Pod, K: Kind> fmt::Debug for Buffer<T, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.span().describe::<T, K>("Buffer", self.len, f)
+    }
+}

@@ -1,0 +1,260 @@
+//! The untyped inside of a buffer: its block, its owner, and the record of its uses.
+
+use std::any::Any;
+use std::mem::{self, ManuallyDrop};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use gpu_core::sys::{Address, Annotation};
+use gpu_core::{Device, Result, Stream};
+
+use super::uses::{Mode, Uses};
+use crate::heap::{HeapHandle, HeapRef};
+use crate::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use crate::sync::{Mutex, MutexGuard, not_forked};
+use crate::{Allocator, Block, Rejected, Request};
+
+/// What may still be queued, as far as the host has seen.
+const WRITES: u8 = 2;
+const READS: u8 = 1;
+const NOTHING: u8 = 0;
+
+pub(crate) struct Storage {
+    block: Block,
+    owner: Owner,
+    /// The stream that it was allocated on, which is its home until `uses` says otherwise.
+    origin: ManuallyDrop<Stream>,
+    /// Made at the first use that involves a second stream.
+    uses: OnceLock<Box<Mutex<Uses>>>,
+    /// Spares the host a second synchronize. Relaxed, as the borrow of the buffer orders it.
+    queued: AtomicU8,
+}
+
+enum Owner {
+    /// A heap keeps itself and `origin` alive while the block is out, so neither is counted here.
+    /// Four atomic operations would double the cost of allocating and freeing.
+    Heap(HeapRef),
+    Allocator(Arc<dyn Allocator>),
+    Foreign(#[allow(dead_code, reason = "held for its drop")] Box<dyn Any + Send + Sync>),
+    /// Freed or leaked; `origin` is no longer valid.
+    Gone,
+}
+
+impl Storage {
+    #[inline(always)]
+    pub(crate) fn from_heap(heap: &HeapHandle, request: &Request, stream: &Stream) -> Result<Self> {
+        let (block, heap) = heap.lend(request, stream)?;
+        // SAFETY: the copy is never dropped, and is used only while the block is out, for which
+        // time the heap holds a counted handle to the same stream.
+        let origin = ManuallyDrop::new(unsafe { std::ptr::read(stream) });
+        Ok(Self::announced(block, Owner::Heap(heap), origin))
+    }
+
+    pub(crate) fn from_allocator(
+        allocator: Arc<dyn Allocator>,
+        request: &Request,
+        stream: &Stream,
+    ) -> Result<Self> {
+        let block = allocator.allocate(request, stream)?;
+        Ok(Self::announced(block, Owner::Allocator(allocator), ManuallyDrop::new(stream.clone())))
+    }
+
+    pub(crate) fn foreign(
+        address: Address,
+        bytes: usize,
+        stream: &Stream,
+        owner: Box<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self::new(
+            Block::unowned(address, bytes),
+            Owner::Foreign(owner),
+            ManuallyDrop::new(stream.clone()),
+        )
+    }
+
+    #[inline(always)]
+    fn announced(block: Block, owner: Owner, origin: ManuallyDrop<Stream>) -> Self {
+        let (address, bytes, device) = (block.address(), block.bytes(), origin.device());
+        device.annotate(|| Annotation::Allocated {
+            address,
+            bytes,
+            device: device.ordinal(),
+            stream: origin.raw(),
+        });
+        Self::new(block, owner, origin)
+    }
+
+    #[inline(always)]
+    fn new(block: Block, owner: Owner, origin: ManuallyDrop<Stream>) -> Self {
+        // The memory's last user may still be at work on it.
+        Self { block, owner, origin, uses: OnceLock::new(), queued: AtomicU8::new(WRITES) }
+    }
+
+    #[inline]
+    pub(super) fn address(&self) -> Address {
+        self.block.address()
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self) -> usize {
+        self.block.bytes()
+    }
+
+    #[inline]
+    pub(super) fn device(&self) -> &Device {
+        self.origin.device()
+    }
+
+    pub(super) fn home(&self) -> Result<Stream> {
+        Ok(match self.uses.get() {
+            Some(uses) => uses.lock()?.home.clone(),
+            None => Stream::clone(&self.origin),
+        })
+    }
+
+    /// Orders `stream` for a use of the buffer, or of `part` of a split one.
+    #[inline]
+    pub(super) fn use_on(
+        &self,
+        stream: &Stream,
+        mode: Mode,
+        part: Option<Range<Address>>,
+    ) -> Result<()> {
+        if part.is_some() || self.uses.get().is_some() || *stream != *self.origin {
+            self.fence(stream, mode, part)?;
+        }
+        if mode == Mode::Write {
+            self.queued.store(WRITES, Relaxed);
+        } else if self.queued.load(Relaxed) == NOTHING {
+            self.queued.store(READS, Relaxed);
+        }
+        Ok(())
+    }
+
+    fn fence(&self, stream: &Stream, mode: Mode, part: Option<Range<Address>>) -> Result<()> {
+        self.device().expect_same_driver(stream.device(), "buffer")?;
+        let mut uses = self.uses()?;
+        match (part, mode) {
+            (Some(part), _) => uses.use_part(stream, part),
+            (None, Mode::Read) => uses.read(stream),
+            (None, Mode::Write) => uses.write(stream),
+        }
+    }
+
+    /// Blocks until the host may use the buffer, or `part` of a split one.
+    pub(super) fn use_on_host(&self, mode: Mode, part: Option<Range<Address>>) -> Result<()> {
+        not_forked()?;
+        let allowed = if mode == Mode::Write { NOTHING } else { READS };
+        // Another thread may be queueing work on another part, so a part neither trusts nor
+        // improves what is known of the whole.
+        let whole = part.is_none();
+        if whole && self.queued.load(Relaxed) <= allowed {
+            return Ok(());
+        }
+        match self.uses.get() {
+            None => self.origin.synchronize()?,
+            Some(uses) => {
+                let (ready, streams) = uses.lock()?.for_host(mode, part)?;
+                ready.iter().try_for_each(|ready| ready.synchronize())?;
+                streams.iter().try_for_each(Stream::synchronize)?;
+            }
+        }
+        if whole {
+            self.queued.store(allowed, Relaxed);
+        }
+        Ok(())
+    }
+
+    pub(super) fn hand_off(&mut self) -> Result<()> {
+        self.uses()?.hand_off()
+    }
+
+    fn uses(&self) -> Result<MutexGuard<'_, Uses>> {
+        not_forked()?;
+        self.uses
+            .get_or_init(|| Box::new(Mutex::new(Uses::new(Stream::clone(&self.origin)))))
+            .lock()
+    }
+
+    /// Frees the block. After this, whatever it returns, only the drop may follow.
+    #[inline(always)]
+    pub(super) fn free(&mut self) -> Result<()> {
+        match self.owner {
+            Owner::Heap(heap) if self.uses.get().is_none() => {
+                not_forked()?;
+                self.announce_free(&self.origin);
+                self.owner = Owner::Gone;
+                // SAFETY: the block is out of this heap on `origin`, and is not used again.
+                unsafe { heap.take_back_at_origin(&self.block) };
+                Ok(())
+            }
+            Owner::Gone => Ok(()),
+            _ => self.free_elsewhere(),
+        }
+    }
+
+    #[inline(never)]
+    fn free_elsewhere(&mut self) -> Result<()> {
+        // Whatever fails below, the owner is leaked with the block, which keeps the memory valid.
+        let owner = ManuallyDrop::new(mem::replace(&mut self.owner, Owner::Gone));
+        let moved = crate::cleanup::twice(|| self.gather(&owner))?;
+        let stream = moved.as_ref().unwrap_or(&self.origin);
+        match &*owner {
+            Owner::Heap(heap) => {
+                self.announce_free(stream);
+                // SAFETY: the block is out of this heap, and is not used again.
+                return unsafe { heap.take_back(&self.block, stream) };
+            }
+            Owner::Allocator(allocator) => {
+                self.announce_free(stream);
+                let block = mem::replace(&mut self.block, Block::unowned(0, 0));
+                let again = |rejected: Rejected| allocator.deallocate(rejected.block, stream);
+                allocator
+                    .deallocate(block, stream)
+                    .or_else(again)
+                    .map_err(|rejected| rejected.error)?;
+            }
+            Owner::Foreign(_) | Owner::Gone => {}
+        }
+        drop(ManuallyDrop::into_inner(owner));
+        // SAFETY: with these owners `origin` is a counted handle, and `Gone` keeps it from more use.
+        unsafe { ManuallyDrop::drop(&mut self.origin) };
+        Ok(())
+    }
+
+    /// Orders every use before the end of one stream that `owner` takes a free on. `None` stands
+    /// for `origin`.
+    fn gather(&self, owner: &Owner) -> Result<Option<Stream>> {
+        not_forked()?;
+        let Some(uses) = self.uses.get() else { return Ok(None) };
+        let mut uses = uses.lock()?;
+        let at_home = match owner {
+            Owner::Heap(_) | Owner::Allocator(_) => uses.home.device() == self.device(),
+            Owner::Foreign(_) | Owner::Gone => false,
+        };
+        if at_home { uses.gather() } else { uses.write(&self.origin) }?;
+        Ok(Some(uses.home.clone()))
+    }
+
+    #[inline(always)]
+    fn announce_free(&self, stream: &Stream) {
+        let (address, bytes, device) = (self.address(), self.bytes(), stream.device());
+        device.annotate(|| Annotation::Freed {
+            address,
+            bytes,
+            device: device.ordinal(),
+            stream: stream.raw(),
+        });
+    }
+}
+
+impl Drop for Storage {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        fn leaked(error: gpu_core::Error) {
+            tracing::warn!(%error, "leaking a buffer");
+        }
+        self.free().unwrap_or_else(leaked);
+    }
+}

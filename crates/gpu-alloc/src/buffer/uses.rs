@@ -1,0 +1,135 @@
+//! Which streams use a buffer, and the fences that a new use needs.
+//!
+//! Fences are placed when the *next* use is declared, never when one ends, so forgetting a guard or
+//! a view loses nothing. Each step changes the record only after its fences are queued, so a
+//! failure leaves it true.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use gpu_core::sys::Address;
+use gpu_core::{Result, Stream};
+use gpu_event::Event;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Mode {
+    Read,
+    Write,
+}
+
+/// The record of a buffer that has met more than one stream.
+pub(super) struct Uses {
+    pub(super) home: Stream,
+    /// After a hand-off: the point on `home` that every earlier use comes before.
+    ready: Option<Arc<Event>>,
+    /// Streams that have read since the last write. `home` is one only after a hand-off.
+    readers: Vec<Stream>,
+    /// While the buffer is split: each stream that has used it, with the hull of what it touched.
+    /// Such a use may not be queued yet when the next is declared, so none is ever struck off
+    /// until the whole buffer is borrowed again.
+    parts: Vec<(Stream, Range<Address>)>,
+}
+
+impl Uses {
+    pub(super) fn new(home: Stream) -> Self {
+        Self { home, ready: None, readers: Vec::new(), parts: Vec::new() }
+    }
+
+    pub(super) fn read(&mut self, stream: &Stream) -> Result<()> {
+        self.join_parts()?;
+        if (*stream != self.home || self.ready.is_some()) && !self.readers.contains(stream) {
+            self.follow_write(stream)?;
+            self.readers.push(stream.clone());
+        }
+        Ok(())
+    }
+
+    pub(super) fn write(&mut self, stream: &Stream) -> Result<()> {
+        self.join_parts()?;
+        self.follow_all(stream)?;
+        if *stream != self.home {
+            self.home = stream.clone();
+        }
+        self.ready = None;
+        self.readers.clear();
+        Ok(())
+    }
+
+    /// A use of part of a split buffer. A read is treated as a write.
+    pub(super) fn use_part(&mut self, stream: &Stream, part: Range<Address>) -> Result<()> {
+        let known = self.parts.iter().position(|(user, _)| user == stream);
+        if known.is_none() {
+            self.follow_all(stream)?;
+        }
+        self.touching(&part).try_for_each(|user| stream.wait_for(user))?;
+        match known.map(|index| &mut self.parts[index].1) {
+            Some(hull) => *hull = hull.start.min(part.start)..hull.end.max(part.end),
+            None => self.parts.push((stream.clone(), part)),
+        }
+        Ok(())
+    }
+
+    pub(super) fn hand_off(&mut self) -> Result<()> {
+        self.gather()?;
+        let mut ready = Event::new();
+        ready.record(&self.home)?;
+        self.ready = Some(Arc::new(ready));
+        Ok(())
+    }
+
+    /// Orders every use before the present end of `home`.
+    pub(super) fn gather(&mut self) -> Result<()> {
+        self.write(&self.home.clone())
+    }
+
+    /// What the host must block for. It is returned so that no lock is held meanwhile.
+    pub(super) fn for_host(
+        &mut self,
+        mode: Mode,
+        part: Option<Range<Address>>,
+    ) -> Result<(Option<Arc<Event>>, Vec<Stream>)> {
+        let mut streams = Vec::new();
+        match &part {
+            Some(part) => streams.extend(self.touching(part).cloned()),
+            None => self.join_parts()?,
+        }
+        streams.extend(self.ready.is_none().then(|| self.home.clone()));
+        if mode == Mode::Write {
+            streams.extend_from_slice(&self.readers);
+        }
+        Ok((self.ready.clone(), streams))
+    }
+
+    /// The streams that may have touched `part` since the split.
+    fn touching(&self, part: &Range<Address>) -> impl Iterator<Item = &Stream> {
+        let overlaps = |hull: &Range<Address>| hull.start < part.end && part.start < hull.end;
+        self.parts.iter().filter(move |(_, hull)| overlaps(hull)).map(|(user, _)| user)
+    }
+
+    fn follow_write(&self, stream: &Stream) -> Result<()> {
+        match &self.ready {
+            Some(ready) if *stream != self.home => ready.make_wait(stream),
+            _ => stream.wait_for(&self.home),
+        }
+    }
+
+    fn follow_all(&self, stream: &Stream) -> Result<()> {
+        // A reader has waited for the last write, but without a hand-off `home` may have read since.
+        if self.ready.is_none() || !self.readers.contains(stream) {
+            self.follow_write(stream)?;
+        }
+        self.readers.iter().try_for_each(|reader| stream.wait_for(reader))
+    }
+
+    /// Ends a split: the parts' streams become one write at home.
+    fn join_parts(&mut self) -> Result<()> {
+        if !self.parts.is_empty() {
+            self.parts.iter().try_for_each(|(user, _)| self.home.wait_for(user))?;
+            // Each of those streams waited for the readers first.
+            self.parts.clear();
+            self.readers.clear();
+            self.ready = None;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,207 @@
+//! Borrowed parts of a buffer.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, Range, RangeBounds};
+
+use bytemuck::Pod;
+use gpu_core::sys::Address;
+use gpu_core::{Error, Result};
+
+use super::Storage;
+use crate::{Kind, OnDevice};
+
+/// Some bytes of a buffer. Whether they may be written is for its holder to know.
+#[derive(Clone, Copy)]
+pub(super) struct Span<'a> {
+    pub(super) storage: &'a Storage,
+    pub(super) address: Address,
+    pub(super) bytes: usize,
+    /// Other parts of the buffer may be written meanwhile, even by other threads.
+    pub(super) split: bool,
+}
+
+impl<'a> Span<'a> {
+    #[inline]
+    pub(super) fn whole(storage: &'a Storage) -> Self {
+        Self { storage, address: storage.address(), bytes: storage.bytes(), split: false }
+    }
+
+    /// The addresses, if they are tracked apart from the rest of the buffer.
+    #[inline]
+    pub(super) fn part(self) -> Option<Range<Address>> {
+        self.split.then(|| self.address..self.address + self.bytes as Address)
+    }
+
+    /// The elements in `range` out of `len`, and their number.
+    pub(super) fn slice<T>(
+        self,
+        len: usize,
+        range: impl RangeBounds<usize>,
+    ) -> Result<(Self, usize)> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => Some(start),
+            Bound::Excluded(&start) => start.checked_add(1),
+            Bound::Unbounded => Some(0),
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.checked_add(1),
+            Bound::Excluded(&end) => Some(end),
+            Bound::Unbounded => Some(len),
+        };
+        match (start, end) {
+            (Some(start), Some(end)) if start <= end && end <= len => {
+                let address = self.address + (start * size_of::<T>()) as Address;
+                Ok((Self { address, bytes: (end - start) * size_of::<T>(), ..self }, end - start))
+            }
+            _ => Err(Error::OutOfBounds {
+                start: start.unwrap_or(usize::MAX),
+                end: end.unwrap_or(usize::MAX),
+                len,
+            }),
+        }
+    }
+
+    pub(super) fn describe<T, K: Kind>(
+        self,
+        name: &str,
+        len: usize,
+        f: &mut fmt::Formatter<'_>,
+    ) -> fmt::Result {
+        let (element, device) = (std::any::type_name::<T>(), self.storage.device().ordinal());
+        write!(
+            f,
+            "{name}([{element}; {len}], {} memory of device {device} at {:#x})",
+            K::KIND,
+            self.address
+        )
+    }
+}
+
+/// How many elements of `U` the span holds.
+pub(super) fn cast_len<U>(span: Span<'_>) -> Result<usize> {
+    let Span { address, bytes, .. } = span;
+    if size_of::<U>() == 0
+        || bytes % size_of::<U>() != 0
+        || address % align_of::<U>() as Address != 0
+    {
+        return Err(Error::BadCast { address, bytes, element: std::any::type_name::<U>() });
+    }
+    Ok(bytes / size_of::<U>())
+}
+
+/// A shared borrow of part of a [`Buffer`](super::Buffer), under the same rules as the whole.
+#[derive(Clone, Copy)]
+pub struct View<'a, T, K = OnDevice> {
+    span: Span<'a>,
+    pub(super) len: usize,
+    marker: PhantomData<(&'a [T], K)>,
+}
+
+/// An exclusive borrow of part of a [`Buffer`](super::Buffer), under the same rules as the whole.
+///
+/// ```compile_fail,E0499
+/// # fn f(mut x: gpu_alloc::Buffer<f32>) -> gpu_alloc::Result<()> {
+/// let first = x.view_mut(..8)?;
+/// let second = x.view_mut(4..)?; // use `split_at_mut` for two at once
+/// first.len();
+/// # Ok(()) }
+/// ```
+///
+/// ```compile_fail,E0599
+/// # fn f(x: gpu_alloc::Buffer<f32>, s: &gpu_alloc::Stream) -> gpu_alloc::Result<()> {
+/// x.view(..)?.write_on(s); // a shared view cannot write
+/// # Ok(()) }
+/// ```
+pub struct ViewMut<'a, T, K = OnDevice> {
+    span: Span<'a>,
+    pub(super) len: usize,
+    marker: PhantomData<(&'a mut [T], K)>,
+}
+
+macro_rules! view {
+    ($name:ident) => {
+        impl<'a, T: Pod, K: Kind> $name<'a, T, K> {
+            #[inline]
+            pub(super) fn new((span, len): (Span<'a>, usize)) -> Self {
+                Self { span, len, marker: PhantomData }
+            }
+
+            #[inline]
+            pub(super) fn span(&self) -> Span<'a> {
+                self.span
+            }
+
+            /// Narrows it to the elements in `range`, for as long as the original borrow.
+            pub fn narrow(self, range: impl RangeBounds<usize>) -> Result<Self> {
+                self.span.slice::<T>(self.len, range).map(Self::new)
+            }
+
+            /// The same bytes as elements of another type, which must be whole and aligned.
+            pub fn cast<U: Pod>(self) -> Result<$name<'a, U, K>> {
+                Ok($name::new((self.span, cast_len::<U>(self.span)?)))
+            }
+        }
+
+        impl<T: Pod, K: Kind> fmt::Debug for $name<'_, T, K> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.span.describe::<T, K>(stringify!($name), self.len, f)
+            }
+        }
+    };
+}
+
+view!(View);
+view!(ViewMut);
+
+impl<T: Pod, K: Kind> ViewMut<'_, T, K> {
+    /// As `split_at_mut`, for as long as the original borrow.
+    pub fn into_split_at(self, middle: usize) -> Result<(Self, Self)> {
+        let span = Span { split: true, ..self.span };
+        let halves = (span.slice::<T>(self.len, ..middle)?, span.slice::<T>(self.len, middle..)?);
+        Ok((Self::new(halves.0), Self::new(halves.1)))
+    }
+}
+
+/// A buffer or a view, for functions that read either.
+pub trait AsView<T: Pod> {
+    /// Where the memory lives.
+    type Kind: Kind;
+
+    /// Borrows all of it.
+    fn as_view(&self) -> View<'_, T, Self::Kind>;
+}
+
+/// A buffer or an exclusive view, for functions that write either.
+pub trait AsViewMut<T: Pod>: AsView<T> {
+    /// Borrows all of it exclusively.
+    fn as_view_mut(&mut self) -> ViewMut<'_, T, Self::Kind>;
+}
+
+/// Leave to use memory on one stream. Queue the work before this goes out of scope: the borrow is
+/// what keeps a conflicting use from being fenced too early. Nothing happens on drop.
+#[derive(Debug)]
+pub struct Access<'a> {
+    address: Address,
+    bytes: usize,
+    borrow: PhantomData<&'a ()>,
+}
+
+impl<'a> Access<'a> {
+    #[inline]
+    pub(super) fn new(span: Span<'a>) -> Self {
+        Self { address: span.address, bytes: span.bytes, borrow: PhantomData }
+    }
+
+    /// The first byte, for a kernel argument or a library call.
+    #[inline]
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// The length.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}

@@ -1,0 +1,173 @@
+//! The warm path, and how long a heap lives.
+
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use gpu_core::sys::MemoryKind;
+use gpu_core::{Device, Limit, Result, Stream};
+
+use super::backing::Backing;
+use super::depot::Depot;
+use super::lane::{Lanes, Placed, Ticket};
+use super::shared::Shared;
+use super::trim::Wait;
+use crate::allocator::check_stream;
+use crate::sync::{Mutex, not_forked};
+use crate::{Allocator, Block, Issuer, Rejected, Request, Usage};
+
+/// The one counted owner of a heap. When it goes, each lane that has blocks out takes a count of its
+/// own, so blocks need none.
+pub(crate) struct HeapHandle(Arc<Shared>);
+
+impl HeapHandle {
+    pub(super) fn new(
+        device: &Device,
+        kind: MemoryKind,
+        backing: Backing,
+        limit: Option<Limit>,
+    ) -> Self {
+        Self(Arc::new_cyclic(|this| Shared {
+            lanes: Lanes::default(),
+            issuer: Issuer::default(),
+            device: device.clone(),
+            kind,
+            limit,
+            this: this.clone(),
+            depot: Mutex::new(Depot::new(device, backing)).into(),
+        }))
+    }
+
+    /// Allocates. Until the block comes back, the heap stays alive and holds a handle to `stream`.
+    #[inline(always)]
+    pub(crate) fn lend(&self, request: &Request, stream: &Stream) -> Result<(Block, HeapRef)> {
+        not_forked()?;
+        // A lane holds its stream, so a bound lane at this index can only be this stream's.
+        let index = stream.index();
+        let warm = self.lanes.slot(index).lock().as_deref_mut().and_then(|lane| {
+            lane.take(request.padded() as u64).inspect(|_| lane.count_in(request.bytes()))
+        });
+        let Placed { ticket, start } = match warm {
+            Some(placed) => placed,
+            None => self.miss_on(*request, stream)?,
+        };
+        let token = (index as u64) << 32 | u64::from(ticket.0);
+        Ok((
+            self.issuer.issue(request.place(start), request.bytes(), token),
+            HeapRef(NonNull::from(&*self.0)),
+        ))
+    }
+}
+
+impl Deref for HeapHandle {
+    type Target = Shared;
+
+    #[inline(always)]
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl Drop for HeapHandle {
+    fn drop(&mut self) {
+        let Ok(depot) = self.depot.lock() else {
+            // A forked child cannot look at the lanes, and frees nothing anyway.
+            return std::mem::forget(self.0.clone());
+        };
+        for binding in &depot.bindings {
+            self.lanes.with(binding.lane(), |lane| {
+                lane.orphan = (lane.blocks > 0).then(|| self.0.clone())
+            });
+        }
+    }
+}
+
+/// The lane and ticket in a block's token.
+#[inline(always)]
+fn locate(token: u64) -> (usize, Ticket) {
+    ((token >> 32) as usize, Ticket(token as u32))
+}
+
+impl Shared {
+    /// Frees a block into `stream`'s lane. The caller must hold a count of `self`.
+    fn free(&self, block: &Block, stream: &Stream) -> Result<()> {
+        not_forked()?;
+        let (index, ticket) = locate(self.issuer.token(block)?);
+        if index == stream.index() {
+            drop(self.lanes.with(index, |lane| lane.free(ticket, block.bytes())));
+            return Ok(());
+        }
+        check_stream(&self.device, self.kind, stream)?;
+        let mut depot = self.depot.lock()?;
+        depot.bind(&self.lanes, stream);
+        let (extents, _orphan) = self.lanes.with(index, |lane| lane.detach(ticket, block.bytes()));
+        self.lanes.with(stream.index(), |lane| lane.insert(extents));
+        Ok(())
+    }
+}
+
+/// An uncounted pointer to a heap, valid while the block that came with it is out.
+#[derive(Clone, Copy)]
+pub(crate) struct HeapRef(NonNull<Shared>);
+
+// SAFETY: it stands for a `&Shared`, and `Shared` is `Sync`, as `HeapHandle: Allocator` proves.
+unsafe impl Send for HeapRef {}
+// SAFETY: as above.
+unsafe impl Sync for HeapRef {}
+
+impl HeapRef {
+    /// Frees a block in the order of the stream that it was allocated on.
+    ///
+    /// # Safety
+    ///
+    /// `block` must be the one that came with `self`, and neither may be used afterwards.
+    #[inline(always)]
+    pub(crate) unsafe fn take_back_at_origin(self, block: &Block) {
+        let (index, ticket) = locate(block.token());
+        // SAFETY: the block is out until the lane is locked, and from then the heap cannot be
+        // dropped until the unlock, which is the last access.
+        let mut slot = unsafe { self.0.as_ref() }.lanes.slot(index).lock();
+        let orphan = slot.as_deref_mut().and_then(|lane| lane.free(ticket, block.bytes()));
+        drop(slot);
+        drop(orphan);
+    }
+
+    /// Frees a block in the order of any stream.
+    ///
+    /// # Safety
+    ///
+    /// As for [`take_back_at_origin`](Self::take_back_at_origin).
+    pub(crate) unsafe fn take_back(self, block: &Block, stream: &Stream) -> Result<()> {
+        // SAFETY: the block is still out, so the handle or the block's lane holds a count.
+        let heap = unsafe { self.0.as_ref() }.this.upgrade();
+        heap.map_or(Ok(()), |heap| heap.free(block, stream))
+    }
+}
+
+// SAFETY: a lane's free memory is ordered before the end of its stream, and the depot moves memory
+// to another lane only behind an event. Nothing is unmapped until its event has completed.
+unsafe impl Allocator for HeapHandle {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn kind(&self) -> MemoryKind {
+        self.kind
+    }
+
+    fn allocate(&self, request: &Request, stream: &Stream) -> Result<Block> {
+        self.lend(request, stream).map(|(block, _)| block)
+    }
+
+    fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
+        Rejected::unless(block, |block| self.free(block, stream))
+    }
+
+    fn release(&self, bytes: usize) -> Result<()> {
+        self.trim(bytes as u64, Wait::UnlessBlocked)
+    }
+
+    fn usage(&self) -> Result<Usage> {
+        self.0.usage()
+    }
+}

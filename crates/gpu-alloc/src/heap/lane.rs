@@ -1,0 +1,153 @@
+//! The memory of one stream.
+
+use std::sync::{Arc, OnceLock};
+
+use crossbeam_utils::CachePadded;
+use gpu_core::sys::Address;
+use slab::Slab;
+
+use super::raw::RawBlocks;
+use super::shared::Shared;
+use super::windows::WindowUse;
+use crate::placement::{Arena, Extent, NodeId};
+use crate::sync::Spin;
+
+/// Names a block within its lane: a node, or with the top bit set a key of `Lane::stitched`.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket(pub(super) u32);
+
+const STITCHED: u32 = 1 << 31;
+
+/// Memory taken from a lane for a request.
+#[derive(Clone, Copy)]
+pub(super) struct Placed {
+    pub(super) ticket: Ticket,
+    pub(super) start: Address,
+}
+
+/// All free memory here may be used by the lane's stream at once, and by no other.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct Lane {
+    pub(super) arena: Arena,
+    /// The blocks that are seen through a window.
+    stitched: Slab<(Vec<NodeId>, WindowUse)>,
+    pub(super) live: usize,
+    pub(super) blocks: usize,
+    /// Counts allocations, so that the depot can tell whether the lane is in use.
+    pub(super) turns: u64,
+    /// Keeps the heap alive for this lane's blocks once its last handle has gone.
+    pub(super) orphan: Option<Arc<Shared>>,
+    pub(super) raw: RawBlocks,
+}
+
+impl Lane {
+    /// The quick search.
+    #[inline(always)]
+    pub(super) fn take(&mut self, len: u64) -> Option<Placed> {
+        self.arena.take(len).map(|(node, start)| Placed { ticket: Ticket(node), start })
+    }
+
+    /// The full search.
+    pub(super) fn take_any(&mut self, len: u64) -> Option<Placed> {
+        let (node, start) = self.arena.take_front(self.arena.find(len)?, len);
+        Some(Placed { ticket: Ticket(node), start })
+    }
+
+    /// Makes one block of taken nodes that `window` shows side by side from `start`.
+    pub(super) fn stitch(
+        &mut self,
+        nodes: Vec<NodeId>,
+        window: WindowUse,
+        start: Address,
+    ) -> Placed {
+        Placed { ticket: Ticket(self.stitched.insert((nodes, window)) as u32 | STITCHED), start }
+    }
+
+    #[inline(always)]
+    pub(super) fn count_in(&mut self, bytes: usize) {
+        self.live += bytes;
+        self.blocks += 1;
+        self.turns += 1;
+    }
+
+    /// Frees a block here. The caller must unlock the lane before it drops what this returns.
+    #[inline(always)]
+    pub(super) fn free(&mut self, ticket: Ticket, bytes: usize) -> Option<Arc<Shared>> {
+        if ticket.0 & STITCHED == 0 {
+            self.arena.free(ticket.0);
+        } else {
+            self.free_stitched(ticket);
+        }
+        self.count_out(bytes)
+    }
+
+    /// Gives up a block's memory, for another lane. As for `free`, unlock before dropping.
+    pub(super) fn detach(
+        &mut self,
+        ticket: Ticket,
+        bytes: usize,
+    ) -> (Vec<Extent>, Option<Arc<Shared>>) {
+        let nodes = if ticket.0 & STITCHED == 0 { vec![ticket.0] } else { self.unstitch(ticket) };
+        (nodes.into_iter().map(|node| self.arena.detach(node)).collect(), self.count_out(bytes))
+    }
+
+    pub(super) fn insert(&mut self, extents: impl IntoIterator<Item = Extent>) {
+        extents.into_iter().for_each(|extent| self.arena.insert(extent));
+    }
+
+    pub(super) fn metadata_bytes(&self) -> usize {
+        let stitched = self.stitched.capacity() * size_of::<(Vec<NodeId>, WindowUse)>();
+        self.arena.metadata_bytes() + stitched + self.raw.metadata_bytes()
+    }
+
+    #[inline(never)]
+    fn free_stitched(&mut self, ticket: Ticket) {
+        self.unstitch(ticket).into_iter().for_each(|node| self.arena.free(node));
+    }
+
+    fn unstitch(&mut self, ticket: Ticket) -> Vec<NodeId> {
+        self.stitched.remove((ticket.0 & !STITCHED) as usize).0
+    }
+
+    #[inline(always)]
+    fn count_out(&mut self, bytes: usize) -> Option<Arc<Shared>> {
+        self.live -= bytes;
+        self.blocks -= 1;
+        if self.orphan.is_some() && self.blocks == 0 { self.orphan.take() } else { None }
+    }
+}
+
+/// A lane, if the depot has bound one to the stream with this index.
+type Slot = CachePadded<Spin<Option<Box<Lane>>>>;
+
+/// The lanes by stream index. Slots never move or go away, so finding one takes no lock.
+#[derive(Default)]
+pub(super) struct Lanes {
+    /// Each is twice as long as the one before.
+    buckets: [OnceLock<Box<[Slot]>>; 32],
+}
+
+impl Lanes {
+    const FIRST: usize = 8;
+
+    #[inline(always)]
+    pub(super) fn slot(&self, index: usize) -> &Slot {
+        let position = index + Self::FIRST;
+        let len = 1 << position.ilog2();
+        let bucket = &self.buckets[(position.ilog2() - Self::FIRST.ilog2()) as usize % 32];
+        &bucket.get_or_init(|| (0..len).map(|_| Slot::default()).collect())[position - len]
+    }
+
+    /// Runs `work` on a lane that is known to be bound.
+    #[inline(always)]
+    pub(super) fn with<T>(&self, index: usize, work: impl FnOnce(&mut Lane) -> T) -> T {
+        work(self.slot(index).lock().get_or_insert_with(unbound))
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn unbound() -> Box<Lane> {
+    Box::default()
+}

@@ -1,0 +1,301 @@
+//! A heap used by bare addresses and stream handles, as C callers do.
+
+use std::fmt;
+use std::sync::Arc;
+
+use gpu_core::sys::{Address, Annotation, RawStream};
+use gpu_core::{Error, Result, Stream};
+
+use super::depot::{Batch, Depot};
+use super::lane::{Lane, Placed, Ticket};
+use super::{Heap, HeapHandle};
+use crate::Request;
+use crate::placement::FastMap;
+use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::sync::not_forked;
+
+/// Stands in for the id of the legacy stream, which is never destroyed and so need not be asked.
+const LEGACY_ID: u64 = u64::MAX;
+const HINTS: usize = if cfg!(loom) { 2 } else { 1024 };
+
+/// A [`Heap`] behind an interface like `cudaMallocAsync`'s: addresses and raw stream handles.
+///
+/// A stream may be destroyed at any time between calls, even with work queued, and its handle
+/// reused. So each allocation asks the driver for the stream's id, and memory leaves a stream only
+/// behind an event for the whole device, which the heap grows rather than waits for. To get the
+/// exact fences of a [`Stream`] instead, [`attach`](Self::attach) the stream.
+pub struct RawHeap {
+    heap: Arc<HeapHandle>,
+    /// Guesses of the lane for a handle: a hash of it above the lane's index. Each handle has two
+    /// places, and a guess is always checked under the lane's lock.
+    hints: Box<[AtomicU64]>,
+}
+
+/// A lane's side of the raw interface.
+#[derive(Default)]
+pub(super) struct RawBlocks {
+    /// The handle and id of the lane's stream, if it is a raw one.
+    stream: Option<(RawStream, u64)>,
+    by_address: FastMap<Address, Entry>,
+}
+
+#[derive(Clone, Copy)]
+struct Entry {
+    bytes: usize,
+    ticket: Ticket,
+    /// Another stream has used it.
+    shared: bool,
+}
+
+impl RawBlocks {
+    pub(super) fn metadata_bytes(&self) -> usize {
+        self.by_address.capacity() * size_of::<(Address, Entry)>()
+    }
+
+    #[inline(always)]
+    fn add(&mut self, placed: Placed, bytes: usize) {
+        self.by_address.insert(placed.start, Entry { bytes, ticket: placed.ticket, shared: false });
+    }
+}
+
+/// The null handle is the legacy stream.
+#[inline(always)]
+fn canonical(stream: RawStream) -> RawStream {
+    stream.max(RawStream::LEGACY)
+}
+
+impl RawHeap {
+    /// Uses `heap`, which can go on serving buffers too.
+    pub fn new(heap: &Heap) -> Self {
+        Self { heap: heap.handle.clone(), hints: (0..HINTS).map(|_| AtomicU64::new(0)).collect() }
+    }
+
+    /// Allocates `bytes`, aligned to 256, for use in `stream`'s order.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a live stream of the heap's device.
+    #[inline]
+    pub unsafe fn allocate(&self, bytes: usize, stream: RawStream) -> Result<Address> {
+        not_forked()?;
+        let (request, stream) = (Request::new(bytes)?, canonical(stream));
+        // SAFETY: the caller vouches for the stream.
+        let id = unsafe { self.id(stream) }?;
+        let warm = self.with_hinted(stream, id, |lane| {
+            let placed = (lane.raw.stream == Some((stream, id)))
+                .then(|| lane.take(request.padded() as u64))??;
+            lane.count_in(bytes);
+            lane.raw.add(placed, bytes);
+            Some(placed)
+        });
+        let address = match warm {
+            Some(placed) => placed.start,
+            None => self.miss(&request, stream, id)?,
+        };
+        let device = &self.heap.device;
+        device.annotate(|| Annotation::Allocated {
+            address,
+            bytes: bytes.max(1),
+            device: device.ordinal(),
+            stream,
+        });
+        Ok(address)
+    }
+
+    /// Frees a block after the work now queued on its own stream, on `stream`, and on those given
+    /// to [`record_stream`](Self::record_stream). An address that is not a live block gives
+    /// [`Error::WrongAllocator`] and changes nothing.
+    ///
+    /// # Safety
+    ///
+    /// No other work may use the block. `stream` is only compared, and need not be live.
+    #[inline]
+    pub unsafe fn free(&self, address: Address, stream: RawStream) -> Result<()> {
+        not_forked()?;
+        let stream = canonical(stream);
+        // SAFETY: the per-thread handle is always live.
+        let id = (stream == RawStream::PER_THREAD).then(|| unsafe { self.id(stream) });
+        let id = id.transpose()?;
+        let warm = self.with_hinted(stream, id.unwrap_or(0), |lane| {
+            self.free_at_home(lane, address, stream, id)
+        });
+        warm.map_or_else(|| self.free_anywhere(address, stream, id), Ok)
+    }
+
+    /// Says that `stream` uses the block too, so that after its free it is not reused until the
+    /// work queued by then has run.
+    pub fn record_stream(&self, address: Address, stream: RawStream) -> Result<()> {
+        let stream = canonical(stream);
+        let depot = self.heap.depot.lock()?;
+        let found = depot.bindings.iter().find_map(|binding| {
+            self.heap.lanes.with(binding.lane(), |lane| {
+                let own = stream != RawStream::PER_THREAD
+                    && lane.raw.stream.is_some_and(|own| own.0 == stream);
+                lane.raw.by_address.get_mut(&address).map(|entry| entry.shared |= !own)
+            })
+        });
+        found.ok_or(Error::WrongAllocator { address })
+    }
+
+    /// Promises that `stream` stays alive, so that the heap can record events on it at any time.
+    /// Other streams then get its memory behind a fence, and the heap stays lean while it is busy.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a stream of the heap's device, and live until it is detached or the heap
+    /// has gone. It should not be one that waits for another process, as a collective does.
+    pub unsafe fn attach(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.set_transient(stream, false) }
+    }
+
+    /// Takes back the promise of [`attach`](Self::attach), so that the stream can be destroyed.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a live stream of the heap's device.
+    pub unsafe fn detach(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.set_transient(stream, true) }
+    }
+
+    /// # Safety
+    ///
+    /// As for `attach` or `detach`.
+    unsafe fn set_transient(&self, stream: RawStream, transient: bool) -> Result<()> {
+        let stream = canonical(stream);
+        // SAFETY: the stream is live.
+        let id = unsafe { self.id(stream) }?;
+        let mut depot = self.heap.depot.lock()?;
+        let stream = self.bind(&mut depot, stream, id);
+        depot.bind(&self.heap.lanes, &stream).transient = transient;
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// `stream` must be a live stream of the heap's device.
+    #[inline(always)]
+    unsafe fn id(&self, stream: RawStream) -> Result<u64> {
+        if stream == RawStream::LEGACY {
+            return Ok(LEGACY_ID);
+        }
+        let device = &self.heap.device;
+        // SAFETY: as the caller promises.
+        Ok(unsafe { device.driver()?.stream_id(device.ordinal(), stream) }?)
+    }
+
+    /// The first of a stream's two places among the hints, and its tag there. `id` counts only for
+    /// the per-thread handle, which does not say which stream it means.
+    #[inline(always)]
+    fn hash(stream: RawStream, id: u64) -> (usize, u64) {
+        let key = if stream == RawStream::PER_THREAD { !id } else { stream.0 as u64 };
+        let hash = (key ^ key >> 17).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((hash >> 48) as usize % HINTS, hash >> 16 << 32 | 1 << 32)
+    }
+
+    #[inline(always)]
+    fn with_hinted<T>(
+        &self,
+        stream: RawStream,
+        id: u64,
+        work: impl FnOnce(&mut Lane) -> Option<T>,
+    ) -> Option<T> {
+        let (place, tag) = Self::hash(stream, id);
+        let lane = [place, place ^ 1]
+            .into_iter()
+            .find_map(|place| u32::try_from(self.hints[place].load(Relaxed) ^ tag).ok())?;
+        work(self.heap.lanes.slot(lane as usize).lock().as_deref_mut()?)
+    }
+
+    #[inline(never)]
+    fn miss(&self, request: &Request, stream: RawStream, id: u64) -> Result<Address> {
+        let note = |lane: &mut Lane, placed| lane.raw.add(placed, request.bytes());
+        Ok(self.heap.miss(request, |depot| self.bind(depot, stream, id), note)?.start)
+    }
+
+    fn bind(&self, depot: &mut Depot, raw: RawStream, id: u64) -> Stream {
+        let (lanes, device) = (&self.heap.lanes, &self.heap.device);
+        let known = depot.bindings.iter().find(|binding| binding.raw_id == Some(id));
+        let stream = known.map_or_else(
+            // SAFETY: the handle is live now. Later it is used only in calls that pass it in again,
+            // or while attached; dropping a borrowed stream does not use it.
+            || unsafe { Stream::from_raw(device, raw, ()) },
+            |binding| Stream::clone(&binding.stream),
+        );
+        let binding = depot.bind(lanes, &stream);
+        if binding.raw_id.replace(id).is_none() {
+            binding.transient = true;
+            lanes.with(stream.index(), |lane| lane.raw.stream = Some((raw, id)));
+        }
+
+        let (place, tag) = Self::hash(raw, id);
+        let hint = tag | stream.index() as u64;
+        let is_ours = |place: usize| (self.hints[place].load(Relaxed) ^ tag) >> 32 == 0;
+        match [place, place ^ 1].into_iter().find(|&place| is_ours(place)) {
+            Some(place) if self.hints[place].load(Relaxed) == hint => {}
+            Some(place) => self.hints[place].store(hint, Relaxed),
+            // Whichever stream had the first place moves to the second.
+            None => self.hints[place ^ 1].store(self.hints[place].swap(hint, Relaxed), Relaxed),
+        }
+        stream
+    }
+
+    /// Frees the block if it is in `lane`, and has met no other stream.
+    #[inline(always)]
+    fn free_at_home(
+        &self,
+        lane: &mut Lane,
+        address: Address,
+        stream: RawStream,
+        id: Option<u64>,
+    ) -> Option<()> {
+        // If the handle has since gone to a new stream, this lane is never allocated from again,
+        // and its memory leaves behind a device-wide event, which covers the new stream too.
+        lane.raw.stream.filter(|own| own.0 == stream && id.is_none_or(|id| id == own.1))?;
+        let entry = lane.raw.by_address.remove(&address)?;
+        if entry.shared {
+            lane.raw.by_address.insert(address, entry);
+            return None;
+        }
+        self.announce_free(address, entry.bytes);
+        // `self` holds the heap's handle, so the lane is no orphan.
+        drop(lane.free(entry.ticket, entry.bytes));
+        Some(())
+    }
+
+    #[inline(never)]
+    fn free_anywhere(&self, address: Address, stream: RawStream, id: Option<u64>) -> Result<()> {
+        let mut depot = self.heap.depot.lock()?;
+        let found = depot.bindings.iter().find_map(|binding| {
+            self.heap.lanes.with(binding.lane(), |lane| {
+                if self.free_at_home(lane, address, stream, id).is_some() {
+                    return Some(None);
+                }
+                let entry = lane.raw.by_address.remove(&address)?;
+                self.announce_free(address, entry.bytes);
+                Some(Some(lane.detach(entry.ticket, entry.bytes).0))
+            })
+        });
+        if let Some(extents) = found.ok_or(Error::WrongAllocator { address })? {
+            match depot.pending.last_mut() {
+                Some(Batch { origin: None, mark: None, extents: unmarked }) => {
+                    unmarked.extend(extents)
+                }
+                _ => depot.pending.push(Batch { origin: None, extents, mark: None }),
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn announce_free(&self, address: Address, bytes: usize) {
+        self.heap.device.annotate(|| Annotation::Retired { address, bytes: bytes.max(1) });
+    }
+}
+
+impl fmt::Debug for RawHeap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RawHeap").field(&self.heap.device).finish()
+    }
+}

@@ -1,0 +1,64 @@
+//! The state behind a heap's handles and blocks.
+
+use std::sync::Weak;
+
+use gpu_core::sys::MemoryKind;
+use gpu_core::{Device, Limit, Result};
+
+use super::HeapStatistics;
+use super::depot::Depot;
+use super::lane::Lanes;
+use super::trim::Wait;
+use crate::sync::Mutex;
+use crate::{Issuer, Usage, cleanup};
+
+pub(crate) struct Shared {
+    pub(super) lanes: Lanes,
+    pub(super) issuer: Issuer,
+    pub(super) device: Device,
+    pub(super) kind: MemoryKind,
+    /// The environment's limit, which holds for every request.
+    pub(super) limit: Option<Limit>,
+    pub(super) this: Weak<Self>,
+    /// Apart from the fields above, which every warm call reads.
+    pub(super) depot: crossbeam_utils::CachePadded<Mutex<Depot>>,
+}
+
+impl Shared {
+    pub(super) fn usage(&self) -> Result<Usage> {
+        let depot = self.depot.lock()?;
+        let mut usage = Usage {
+            held: depot.backing.held() as usize,
+            pending: depot.pending_bytes() as usize,
+            ..Usage::default()
+        };
+        for binding in &depot.bindings {
+            let (live, blocks) = self.lanes.with(binding.lane(), |lane| (lane.live, lane.blocks));
+            usage.live += live;
+            usage.blocks += blocks;
+        }
+        Ok(usage)
+    }
+
+    pub(super) fn statistics(&self) -> Result<HeapStatistics> {
+        let depot = self.depot.lock()?;
+        let mut statistics = depot.backing.statistics();
+        let lanes = depot
+            .bindings
+            .iter()
+            .map(|binding| self.lanes.with(binding.lane(), |lane| lane.metadata_bytes()));
+        statistics.metadata += depot.spare.metadata_bytes() + lanes.sum::<usize>();
+        Ok(HeapStatistics {
+            misses: depot.misses,
+            streams: depot.bindings.len(),
+            peak_held: depot.peak_held as usize,
+            ..statistics
+        })
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        cleanup::or_leak("a heap's memory", || self.trim(u64::MAX, Wait::ForAll));
+    }
+}

@@ -1,0 +1,60 @@
+//! Stream-ordered GPU allocators that compose, and typed buffers that cannot race.
+//!
+//! Start with a [`Heap`], add what you need, and allocate [`Buffer`]s:
+//!
+//! ```
+//! use gpu_alloc::{Device, Heap};
+//!
+//! # let device = Device::with_driver(gpu_sim::Sim::new(), 0)?;
+//! # #[cfg(any())]
+//! let device = Device::open(0)?;
+//! let (io, compute) = (device.stream()?, device.stream()?);
+//! let memory = Heap::new(&device)?.limit(8 << 30).counted();
+//!
+//! let mut x = memory.zeroed::<f32>(1 << 20, &io)?;
+//! x.view_mut(..1024)?.fill_bytes(0xff, &compute)?; // `compute` waits for `io` by itself
+//! drop(x);                                         // freed in `compute`'s order
+//!
+//! assert_eq!(memory.statistics()?.peak_live, 4 << 20);
+//! assert!(memory.alloc::<u8>(9 << 30, &io).is_err_and(|error| error.is_out_of_memory()));
+//! # Ok::<(), gpu_alloc::Error>(())
+//! ```
+//!
+//! | Part | What it does |
+//! |---|---|
+//! | [`Heap`] | The default: splits, merges and stitches memory, and is warm without the driver |
+//! | [`Buffered`] | Keeps freed blocks whole, over any other allocator |
+//! | [`Direct`] | One driver allocation a block: device, pinned or managed |
+//! | [`DriverPool`] | The driver's stream-ordered pool |
+//! | [`limit`](Memory::limit), [`retry`](Memory::retry) | Bound the footprint; wait or make room when it is full |
+//! | [`counted`](Memory::counted), [`logged`](Memory::logged), [`tracked`](Memory::tracked) | Peaks; a trace to replay; leaks with their call sites |
+//!
+//! Each of these is a [`Memory`], or dereferences to one. To write your own, implement
+//! [`Allocator`].
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod adaptor;
+mod allocator;
+mod block;
+mod buffer;
+mod buffered;
+mod cleanup;
+mod heap;
+mod kind;
+mod memory;
+mod placement;
+mod source;
+mod sync;
+
+pub use adaptor::{Counted, LiveBlock, Logged, Statistics, Tracked};
+pub use allocator::{Allocator, Request, Usage};
+pub use block::{Block, Issuer, Rejected};
+pub use buffer::{Access, AsView, AsViewMut, Buffer, View, ViewMut};
+pub use buffered::Buffered;
+pub use bytemuck::Pod;
+pub use gpu_core::sys::{Address, Advice, Location, MemoryKind, RawPool, RawStream};
+pub use gpu_core::{ByteSize, Device, Error, Limit, OutOfMemory, Result, Stream};
+pub use heap::{Heap, HeapStatistics, RawHeap, Snapshot};
+pub use kind::{HostVisible, Kind, Managed, OnDevice, Pinned};
+pub use memory::Memory;
+pub use source::{Direct, DriverPool};

@@ -1,0 +1,180 @@
+//! The handle through which programs allocate.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use gpu_core::sys::MemoryKind;
+use gpu_core::{Device, Error, Result, Stream};
+
+use crate::allocator::check_stream;
+use crate::buffer::Storage;
+use crate::heap::HeapHandle;
+use crate::{Allocator, Block, Buffer, Kind, OnDevice, Rejected, Request, Usage};
+
+/// Any allocator of memory of kind `K`. Clones are the same allocator.
+///
+/// Every allocator and adaptor of this crate is one, or dereferences to one, so a function that
+/// needs memory takes `&Memory`. It lives until its last handle and its last buffer have gone.
+#[derive(Clone)]
+pub struct Memory<K: Kind = OnDevice> {
+    allocator: Arc<dyn Allocator>,
+    /// The same allocator, if it is a bare heap, for which buffers take a shorter way.
+    heap: Option<Arc<HeapHandle>>,
+    kind: PhantomData<K>,
+}
+
+impl<K: Kind> Memory<K> {
+    /// Wraps an allocator of your own. Fails if its memory is not of kind `K`.
+    pub fn new(allocator: impl Allocator) -> Result<Self> {
+        match allocator.kind() {
+            found if found == K::KIND => Ok(Self::of(Arc::new(allocator))),
+            found => Err(Error::WrongKind { expected: K::KIND, found }),
+        }
+    }
+
+    /// The allocator must be of kind `K`.
+    pub(crate) fn of(allocator: Arc<dyn Allocator>) -> Self {
+        Self { allocator, heap: None, kind: PhantomData }
+    }
+
+    pub(crate) fn of_heap(heap: Arc<HeapHandle>) -> Self {
+        Self { heap: Some(heap.clone()), ..Self::of(heap) }
+    }
+
+    pub(crate) fn allocator(&self) -> Arc<dyn Allocator> {
+        self.allocator.clone()
+    }
+
+    /// Allocates `len` elements, at home on `stream`. They hold whatever was there before.
+    #[inline]
+    #[track_caller]
+    pub fn alloc<T: Pod>(&self, len: usize, stream: &Stream) -> Result<Buffer<T, K>> {
+        self.buffer(&Request::array::<T>(len)?, len, stream)
+    }
+
+    /// As [`alloc`](Self::alloc), at a multiple of `align` bytes. Every buffer is aligned to 256.
+    #[track_caller]
+    pub fn alloc_aligned<T: Pod>(
+        &self,
+        len: usize,
+        align: usize,
+        stream: &Stream,
+    ) -> Result<Buffer<T, K>> {
+        self.buffer(&Request::array::<T>(len)?.aligned(align)?, len, stream)
+    }
+
+    /// Allocates `len` elements and queues their zeroing on `stream`.
+    #[track_caller]
+    pub fn zeroed<T: Pod>(&self, len: usize, stream: &Stream) -> Result<Buffer<T, K>> {
+        let mut buffer = self.alloc(len, stream)?;
+        buffer.fill_bytes(0, stream)?;
+        Ok(buffer)
+    }
+
+    /// The device that the memory is on, or was obtained through.
+    pub fn device(&self) -> &Device {
+        self.allocator.device()
+    }
+
+    /// What it holds now.
+    pub fn usage(&self) -> Result<Usage> {
+        self.allocator.usage()
+    }
+
+    /// Returns all unused memory to the driver, and says how many bytes that was. It blocks until
+    /// the work that last used that memory has run.
+    pub fn trim(&self) -> Result<usize> {
+        self.trim_by(usize::MAX)
+    }
+
+    /// As [`trim`](Self::trim), but stops once at least `bytes` have gone.
+    pub fn trim_by(&self, bytes: usize) -> Result<usize> {
+        let before = self.usage()?.held;
+        self.allocator.release(bytes)?;
+        Ok(before.saturating_sub(self.usage()?.held))
+    }
+
+    #[inline(always)]
+    fn buffer<T: Pod>(
+        &self,
+        request: &Request,
+        len: usize,
+        stream: &Stream,
+    ) -> Result<Buffer<T, K>> {
+        let storage = match &self.heap {
+            Some(heap) if request.bytes() > 0 => Storage::from_heap(heap, request, stream)?,
+            _ => self.storage(request, stream)?,
+        };
+        Ok(Buffer::new(storage, len))
+    }
+
+    fn storage(&self, request: &Request, stream: &Stream) -> Result<Storage> {
+        check_stream(self.device(), K::KIND, stream)?;
+        if request.bytes() == 0 {
+            return Ok(Storage::foreign(0, 0, stream, Box::new(())));
+        }
+        Storage::from_allocator(self.allocator(), request, stream)
+    }
+}
+
+// SAFETY: every call goes to an allocator.
+unsafe impl<K: Kind> Allocator for Memory<K> {
+    fn device(&self) -> &Device {
+        self.allocator.device()
+    }
+
+    fn kind(&self) -> MemoryKind {
+        K::KIND
+    }
+
+    fn allocate(&self, request: &Request, stream: &Stream) -> Result<Block> {
+        self.allocator.allocate(request, stream)
+    }
+
+    fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
+        self.allocator.deallocate(block, stream)
+    }
+
+    fn release(&self, bytes: usize) -> Result<()> {
+        self.allocator.release(bytes)
+    }
+
+    fn usage(&self) -> Result<Usage> {
+        self.allocator.usage()
+    }
+}
+
+impl<K: Kind> fmt::Debug for Memory<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Memory({}, {:?})", K::KIND, self.device())
+    }
+}
+
+/// Makes a type with a `memory` field stand in for that `Memory`.
+macro_rules! stands_for_memory {
+    ($name:ident $(<$kind:ident>)?) => {
+        impl$(<$kind: $crate::Kind>)? std::ops::Deref for $name$(<$kind>)? {
+            type Target = $crate::Memory$(<$kind>)?;
+
+            #[inline]
+            fn deref(&self) -> &Self::Target {
+                &self.memory
+            }
+        }
+
+        impl$(<$kind: $crate::Kind>)? From<$name$(<$kind>)?> for $crate::Memory$(<$kind>)? {
+            fn from(allocator: $name$(<$kind>)?) -> Self {
+                allocator.memory
+            }
+        }
+
+        impl$(<$kind: $crate::Kind>)? std::fmt::Debug for $name$(<$kind>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_tuple(stringify!($name)).field(&self.memory).finish()
+            }
+        }
+    };
+}
+pub(crate) use stands_for_memory;

@@ -1,0 +1,245 @@
+//! Good-fit placement in constant time, with exact splitting and immediate merging.
+
+use super::classes::{Class, Classes, class_of};
+use super::{Extent, FastMap};
+
+/// A node's place in its arena. 0 is no node.
+pub(crate) type NodeId = u32;
+
+/// Stands in for the class of a node that is given out.
+pub(super) const TAKEN: Class = Class::MAX;
+/// Stands in for the class of an empty node at either end of a span.
+pub(super) const EDGE: Class = Class::MAX - 1;
+
+/// How many nodes of a request's own class the quick search looks at. Only that class can hold
+/// nodes that are too small, but it is also where a block of exactly the same size lies.
+const QUICK_SEARCH: usize = 4;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Node {
+    pub(super) start: u64,
+    pub(super) len: u64,
+    /// The neighbours by address.
+    pub(super) before: NodeId,
+    pub(super) after: NodeId,
+    /// The neighbours in the free list. `next` also chains the unused nodes.
+    previous: NodeId,
+    pub(super) next: NodeId,
+    pub(super) region: u32,
+    pub(super) class: Class,
+}
+
+impl Node {
+    pub(super) fn new(start: u64, len: u64, region: u32, class: Class) -> Self {
+        Self { start, len, region, class, ..Self::default() }
+    }
+
+    #[inline]
+    pub(super) fn is_free(&self) -> bool {
+        self.class < EDGE
+    }
+
+    pub(super) fn extent(&self) -> Extent {
+        Extent { start: self.start, len: self.len, region: self.region }
+    }
+}
+
+/// Some *spans* of addresses, each tiled by free and taken nodes between two edge nodes.
+///
+/// No two free nodes are neighbours. Node 0 is never read: it takes the writes meant for the
+/// missing neighbour at the end of a list, which saves a branch.
+pub(crate) struct Arena {
+    pub(super) nodes: Vec<Node>,
+    unused: NodeId,
+    pub(super) free_bytes: u64,
+    /// The edge nodes by address. Edges never move, so taking and freeing leave these alone.
+    pub(super) starts: FastMap<u64, NodeId>,
+    pub(super) ends: FastMap<u64, NodeId>,
+    pub(super) classes: Classes,
+}
+
+impl Default for Arena {
+    fn default() -> Self {
+        Self {
+            nodes: vec![Node::default()],
+            unused: 0,
+            free_bytes: 0,
+            starts: FastMap::default(),
+            ends: FastMap::default(),
+            classes: Classes::new(),
+        }
+    }
+}
+
+impl Arena {
+    pub(crate) fn free_bytes(&self) -> u64 {
+        self.free_bytes
+    }
+
+    pub(crate) fn extent(&self, id: NodeId) -> Extent {
+        self.node(id).extent()
+    }
+
+    /// Takes `len` bytes in constant time, and returns the node and its address. It may overlook a
+    /// free node that is within 3% of `len`.
+    #[inline]
+    pub(crate) fn take(&mut self, len: u64) -> Option<(NodeId, u64)> {
+        let id = self.find_within(len, QUICK_SEARCH)?;
+        Some(self.take_front(id, len))
+    }
+
+    /// A free node of at least `len` bytes, if there is any.
+    pub(crate) fn find(&self, len: u64) -> Option<NodeId> {
+        self.find_within(len, QUICK_SEARCH).or_else(|| self.find_within(len, usize::MAX))
+    }
+
+    #[inline]
+    fn find_within(&self, len: u64, tries: usize) -> Option<NodeId> {
+        let class = class_of(len);
+        let mut id = self.classes.head(class);
+        for _ in 0..tries {
+            if id == 0 {
+                break;
+            } else if self.node(id).len >= len {
+                return Some(id);
+            }
+            id = self.node(id).next;
+        }
+        Some(self.classes.head(self.classes.first_from(class + 1)?))
+    }
+
+    /// Takes the first `len` bytes of a free node. What is left of it stays node `id`.
+    #[inline]
+    pub(crate) fn take_front(&mut self, id: NodeId, len: u64) -> (NodeId, u64) {
+        let node = *self.node(id);
+        self.free_bytes -= len;
+        if node.len == len {
+            self.unlist(id);
+            self.node_mut(id).class = TAKEN;
+            return (id, node.start);
+        }
+        let taken = self.add(Node { len, after: id, class: TAKEN, ..node });
+        self.node_mut(node.before).after = taken;
+        self.node_mut(id).before = taken;
+        self.resize(id, node.start + len, node.len - len);
+        (taken, node.start)
+    }
+
+    /// Takes `part` from anywhere in a free node. Whatever lies after it stays node `id`.
+    pub(crate) fn take_part(&mut self, id: NodeId, part: Extent) -> NodeId {
+        let skip = part.start - self.node(id).start;
+        let front = (skip > 0).then(|| self.take_front(id, skip).0);
+        let (taken, _) = self.take_front(id, part.len);
+        if let Some(front) = front {
+            self.free(front);
+        }
+        taken
+    }
+
+    /// Frees a taken node.
+    #[inline]
+    pub(crate) fn free(&mut self, id: NodeId) {
+        let Node { start, len, before, after, .. } = *self.node(id);
+        let (left, right) = (*self.node(before), *self.node(after));
+        self.free_bytes += len;
+        match (left.is_free(), right.is_free()) {
+            (false, false) => return self.list(id, class_of(len)),
+            (false, true) => self.resize(after, start, len + right.len),
+            (true, false) => self.resize(before, left.start, left.len + len),
+            (true, true) => {
+                self.unlist(after);
+                self.remove(after);
+                self.resize(before, left.start, left.len + len + right.len);
+            }
+        }
+        self.remove(id);
+    }
+
+    /// The free nodes of at least `len` bytes.
+    pub(crate) fn free_nodes(&self, len: u64) -> impl Iterator<Item = (Extent, NodeId)> {
+        let first = self.classes.first_from(class_of(len));
+        std::iter::successors(first, |class| self.classes.first_from(class + 1))
+            .flat_map(|class| {
+                let head = Some(self.classes.head(class));
+                std::iter::successors(head, |&id| {
+                    Some(self.node(id).next).filter(|&next| next != 0)
+                })
+            })
+            .map(|id| (self.extent(id), id))
+            .filter(move |(extent, _)| extent.len >= len)
+    }
+
+    #[inline]
+    pub(super) fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[id as usize]
+    }
+
+    #[inline]
+    pub(super) fn node_mut(&mut self, id: NodeId) -> &mut Node {
+        &mut self.nodes[id as usize]
+    }
+
+    /// Stores a node, without telling its neighbours.
+    #[inline]
+    pub(super) fn add(&mut self, node: Node) -> NodeId {
+        if self.unused == 0 {
+            self.add_unused();
+        }
+        let id = self.unused;
+        self.unused = std::mem::replace(self.node_mut(id), node).next;
+        id
+    }
+
+    #[cold]
+    fn add_unused(&mut self) {
+        self.unused = self.nodes.len() as NodeId;
+        self.nodes.push(Node::default());
+    }
+
+    /// Drops a node that is in no free list, and joins its neighbours.
+    #[inline]
+    pub(super) fn remove(&mut self, id: NodeId) {
+        let unused = std::mem::replace(&mut self.unused, id);
+        let node = self.node_mut(id);
+        node.next = unused;
+        let (before, after) = (node.before, node.after);
+        self.link(before, after);
+    }
+
+    #[inline]
+    pub(super) fn link(&mut self, before: NodeId, after: NodeId) {
+        self.node_mut(before).after = after;
+        self.node_mut(after).before = before;
+    }
+
+    /// Moves the ends of a free node.
+    #[inline]
+    fn resize(&mut self, id: NodeId, start: u64, len: u64) {
+        let node = self.node_mut(id);
+        (node.start, node.len) = (start, len);
+        let class = class_of(len);
+        if class != node.class {
+            self.unlist(id);
+            self.list(id, class);
+        }
+    }
+
+    #[inline]
+    fn list(&mut self, id: NodeId, class: Class) {
+        let next = self.classes.push(class, id);
+        self.node_mut(next).previous = id;
+        let node = self.node_mut(id);
+        (node.class, node.previous, node.next) = (class, 0, next);
+    }
+
+    #[inline]
+    fn unlist(&mut self, id: NodeId) {
+        let Node { previous, next, class, .. } = *self.node(id);
+        self.node_mut(next).previous = previous;
+        if previous == 0 {
+            self.classes.pop(class, next);
+        } else {
+            self.node_mut(previous).next = next;
+        }
+    }
+}

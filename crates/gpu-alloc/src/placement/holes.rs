@@ -1,0 +1,64 @@
+//! The reserved addresses that have no page, and where among them to grow.
+
+use std::collections::BTreeMap;
+
+use super::{Arena, Extent};
+
+/// Unmapped ranges by start, merged where they touch.
+#[derive(Default)]
+pub(crate) struct Holes(BTreeMap<u64, u64>);
+
+impl Holes {
+    pub(crate) fn insert(&mut self, mut start: u64, mut len: u64) {
+        len += self.0.remove(&(start + len)).unwrap_or(0);
+        if let Some((&before, &size)) = self.0.range(..start).next_back()
+            && before + size == start
+        {
+            (start, len) = (before, len + size);
+        }
+        self.0.insert(start, len);
+    }
+
+    /// Removes a range that lies within one hole.
+    pub(crate) fn remove(&mut self, range: Extent) {
+        let Some((&start, &len)) = self.0.range(..=range.start).next_back() else { return };
+        self.0.remove(&start);
+        let rest = [(start, range.start - start), (range.end(), start + len - range.end())];
+        self.0.extend(rest.into_iter().filter(|&(_, len)| len > 0));
+    }
+
+    /// The start of the lowest hole that has `len` bytes.
+    pub(crate) fn first(&self, len: u64) -> Option<Extent> {
+        self.0.iter().find(|&(_, &size)| size >= len).map(|(&start, _)| Extent {
+            start,
+            len,
+            region: 0,
+        })
+    }
+
+    /// The least that must be mapped, in multiples of `granule`, to give `arena` a free node of
+    /// `len` bytes. With `apart`, a range that cannot extend one of its spans starts in the middle
+    /// of a hole, so that arenas which grow at the same time do not cut each other off.
+    pub(crate) fn growth(
+        &self,
+        arena: &Arena,
+        len: u64,
+        granule: u64,
+        apart: bool,
+    ) -> Option<Extent> {
+        let options = self.0.iter().filter_map(|(&start, &size)| {
+            let before = arena.free_before(start);
+            let missing = len.saturating_sub(before.unwrap_or(0)).max(1).next_multiple_of(granule);
+            let bridges =
+                before.unwrap_or(0) + size + arena.free_after(start + size).unwrap_or(0) >= len;
+            let len = missing.min(size);
+            bridges.then(|| match before {
+                None if apart => {
+                    (len, true, u64::MAX - size, start + (size - len) / 2 / granule * granule)
+                }
+                _ => (len, before.is_none(), size, start),
+            })
+        });
+        options.min().map(|(len, _, _, start)| Extent { start, len, region: 0 })
+    }
+}

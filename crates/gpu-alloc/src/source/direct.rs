@@ -1,0 +1,143 @@
+//! One driver allocation for each block.
+
+use std::sync::Arc;
+
+use gpu_core::sys::{Address, MemoryKind};
+use gpu_core::{Device, Error, Limit, Result, Stream};
+use slab::Slab;
+
+use crate::allocator::{check_stream, is_exhausted, out_of_memory};
+use crate::memory::stands_for_memory;
+use crate::sync::Mutex;
+use crate::{
+    Allocator, Block, Issuer, Kind, Managed, Memory, OnDevice, Pinned, Rejected, Request, Usage,
+};
+
+/// Asks the driver for each block, and gives it back at once. That takes from 80 µs to tens of
+/// milliseconds, and a free synchronizes its stream, so it usually stands behind a cache.
+#[derive(Clone)]
+pub struct Direct<K: Kind = OnDevice> {
+    memory: Memory<K>,
+}
+
+stands_for_memory!(Direct<K>);
+
+impl Direct<OnDevice> {
+    /// Device memory, within `GPURT_MEMORY_LIMIT` if that is set.
+    pub fn device(device: &Device) -> Result<Self> {
+        Ok(Self::new(device, Limit::from_environment()?))
+    }
+}
+
+impl Direct<Pinned> {
+    /// Pinned host memory, which every device can use. It is not write-combined, so the host reads
+    /// it at full speed.
+    pub fn pinned(device: &Device) -> Result<Self> {
+        Ok(Self::new(device, None))
+    }
+}
+
+impl Direct<Managed> {
+    /// Managed memory. Fails where the device has none.
+    pub fn managed(device: &Device) -> Result<Self> {
+        if !device.properties().managed_memory {
+            return Err(Error::Unsupported { device: device.ordinal(), feature: "managed memory" });
+        }
+        Ok(Self::new(device, None))
+    }
+}
+
+impl<K: Kind> Direct<K> {
+    fn new(device: &Device, limit: Option<Limit>) -> Self {
+        let (device, issuer, ledger) = (device.clone(), Issuer::default(), Mutex::default());
+        Self {
+            memory: Memory::of(Arc::new(Source { device, kind: K::KIND, limit, issuer, ledger })),
+        }
+    }
+}
+
+struct Source {
+    device: Device,
+    kind: MemoryKind,
+    limit: Option<Limit>,
+    issuer: Issuer,
+    ledger: Mutex<Ledger>,
+}
+
+#[derive(Default)]
+struct Ledger {
+    /// The driver's address and size behind each block; a block's token is its key.
+    ranges: Slab<(Address, usize)>,
+    held: usize,
+    live: usize,
+}
+
+// SAFETY: each block is a driver allocation of its own, freed only once its stream is idle.
+unsafe impl Allocator for Source {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn kind(&self) -> MemoryKind {
+        self.kind
+    }
+
+    fn allocate(&self, request: &Request, stream: &Stream) -> Result<Block> {
+        check_stream(&self.device, self.kind, stream)?;
+        let (size, limit) = (request.padded(), request.within(self.limit).limit());
+        let no_room =
+            |limit| Err(out_of_memory(&self.device, self.kind, request, self.usage()?, limit));
+        {
+            // Claimed first, so that the lock is not held through a slow call.
+            let mut ledger = self.ledger.lock()?;
+            let most = limit
+                .map_or(usize::MAX, |limit| limit.bytes.saturating_add(Request::MIN_ALIGN - 1));
+            let Some(held) = ledger.held.checked_add(size).filter(|&held| held <= most) else {
+                drop(ledger);
+                return no_room(limit);
+            };
+            ledger.held = held;
+        }
+        let _span = tracing::debug_span!("allocate", kind = %self.kind, size).entered();
+        let start = self.device.driver()?.allocate(self.device.ordinal(), self.kind, size);
+        let mut ledger = self.ledger.lock()?;
+        match start.map_err(Error::from) {
+            Ok(start) => {
+                ledger.live += request.bytes();
+                let token = ledger.ranges.insert((start, size)) as u64;
+                Ok(self.issuer.issue(request.place(start), request.bytes(), token))
+            }
+            Err(error) => {
+                ledger.held -= size;
+                drop(ledger);
+                if is_exhausted(&error) { no_room(None) } else { Err(error) }
+            }
+        }
+    }
+
+    fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
+        Rejected::unless(block, |block| {
+            let key = self.issuer.token(block)? as usize;
+            check_stream(&self.device, self.kind, stream)?;
+            let (start, size) = self.ledger.lock()?.ranges[key];
+            // The driver's free often waits by itself, but does not promise to.
+            stream.synchronize()?;
+            // SAFETY: the allocation is ours, the block is its only claim, and its work has run.
+            unsafe { self.device.driver()?.free(self.device.ordinal(), self.kind, start) }?;
+            let mut ledger = self.ledger.lock()?;
+            ledger.ranges.remove(key);
+            ledger.held -= size;
+            ledger.live -= block.bytes();
+            Ok(())
+        })
+    }
+
+    fn release(&self, _bytes: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn usage(&self) -> Result<Usage> {
+        let ledger = self.ledger.lock()?;
+        Ok(Usage { held: ledger.held, live: ledger.live, pending: 0, blocks: ledger.ranges.len() })
+    }
+}

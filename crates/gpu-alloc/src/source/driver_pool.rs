@@ -1,0 +1,139 @@
+//! The driver's own stream-ordered pool.
+
+use std::sync::Arc;
+
+use gpu_core::sys::{MemoryKind, RawPool};
+use gpu_core::{Device, Error, Limit, Result, Stream};
+
+use crate::allocator::{is_exhausted, out_of_memory};
+use crate::memory::stands_for_memory;
+use crate::sync::atomic::{AtomicUsize, Ordering};
+use crate::{Allocator, Block, Issuer, Memory, Rejected, Request, Usage};
+
+/// Device memory from a pool that the driver manages, as behind `cudaMallocAsync`.
+///
+/// Each is a pool of its own, not the device's default one. A limit bounds its live bytes only,
+/// since the driver decides what it holds, and a trim synchronizes the whole device.
+#[derive(Clone)]
+pub struct DriverPool {
+    memory: Memory,
+    pool: Arc<Pool>,
+}
+
+stands_for_memory!(DriverPool);
+
+impl DriverPool {
+    /// A pool that keeps all that it takes until it is trimmed, which is its fastest setting. It
+    /// stays within `GPURT_MEMORY_LIMIT` if that is set.
+    pub fn new(device: &Device) -> Result<Self> {
+        if !device.properties().memory_pools {
+            return Err(Error::Unsupported { device: device.ordinal(), feature: "memory pools" });
+        }
+        let limit = Limit::from_environment()?;
+        let pool = Arc::new(Pool {
+            raw: device.driver()?.pool_create(device.ordinal())?,
+            device: device.clone(),
+            issuer: Issuer::default(),
+            live: AtomicUsize::new(0),
+            blocks: AtomicUsize::new(0),
+        });
+        let memory = Memory::of(pool.clone());
+        let this = Self {
+            memory: limit.map_or_else(|| memory.clone(), |limit| memory.limited(limit)),
+            pool,
+        };
+        this.keep(usize::MAX)?;
+        Ok(this)
+    }
+
+    /// Sets how many bytes the pool holds on to at a synchronize. The driver's own default is 0.
+    pub fn keep(&self, bytes: usize) -> Result<()> {
+        let Pool { device, raw, .. } = &*self.pool;
+        // SAFETY: the pool lives as long as `self`.
+        Ok(unsafe { device.driver()?.pool_keep(device.ordinal(), *raw, bytes as u64) }?)
+    }
+
+    /// The driver's handle. It stays owned by this pool.
+    pub fn raw(&self) -> RawPool {
+        self.pool.raw
+    }
+}
+
+struct Pool {
+    device: Device,
+    raw: RawPool,
+    issuer: Issuer,
+    live: AtomicUsize,
+    blocks: AtomicUsize,
+}
+
+// SAFETY: the driver's pool is stream-ordered in the same sense as the trait.
+unsafe impl Allocator for Pool {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn kind(&self) -> MemoryKind {
+        MemoryKind::Device
+    }
+
+    fn allocate(&self, request: &Request, stream: &Stream) -> Result<Block> {
+        self.device.expect_same(stream.device(), "allocator")?;
+        let (driver, ordinal) = (self.device.driver()?, self.device.ordinal());
+        // SAFETY: pool and stream are live, and on this device.
+        match unsafe { driver.pool_allocate(ordinal, self.raw, request.padded(), stream.raw()) }
+            .map_err(Error::from)
+        {
+            Ok(start) => {
+                self.live.fetch_add(request.bytes(), Ordering::Relaxed);
+                self.blocks.fetch_add(1, Ordering::Relaxed);
+                Ok(self.issuer.issue(request.place(start), request.bytes(), start))
+            }
+            Err(error) if is_exhausted(&error) => {
+                Err(out_of_memory(&self.device, self.kind(), request, self.usage()?, None))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
+        Rejected::unless(block, |block| {
+            let start = self.issuer.token(block)?;
+            self.device.expect_same(stream.device(), "allocator")?;
+            // SAFETY: the allocation is this pool's, and the block is its only claim.
+            unsafe { self.device.driver()?.pool_free(self.device.ordinal(), start, stream.raw()) }?;
+            self.live.fetch_sub(block.bytes(), Ordering::Relaxed);
+            self.blocks.fetch_sub(1, Ordering::Relaxed);
+            Ok(())
+        })
+    }
+
+    fn release(&self, bytes: usize) -> Result<()> {
+        // The driver releases only what the host has seen freed.
+        self.device.synchronize()?;
+        let keep = self.usage()?.held.saturating_sub(bytes);
+        // SAFETY: the pool lives as long as `self`.
+        Ok(unsafe { self.device.driver()?.pool_trim(self.device.ordinal(), self.raw, keep) }?)
+    }
+
+    fn usage(&self) -> Result<Usage> {
+        // SAFETY: the pool lives as long as `self`.
+        let held =
+            unsafe { self.device.driver()?.pool_usage(self.device.ordinal(), self.raw) }?.reserved;
+        let (live, blocks) =
+            (self.live.load(Ordering::Relaxed), self.blocks.load(Ordering::Relaxed));
+        Ok(Usage { held, live, pending: 0, blocks })
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        let destroy = || -> Result<()> {
+            // SAFETY: this is the pool's last use. The driver keeps it for any block still out.
+            Ok(unsafe { self.device.driver()?.pool_destroy(self.device.ordinal(), self.raw) }?)
+        };
+        if let Err(error) = destroy() {
+            tracing::warn!(%error, "leaking a memory pool");
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! The locks and atomics of shared state, which loom replaces with its own.
+
+use std::sync::PoisonError;
+
+#[cfg(loom)]
+pub(crate) use loom::sync::{MutexGuard, atomic};
+#[cfg(not(loom))]
+pub(crate) use std::sync::{MutexGuard, atomic};
+
+use gpu_core::sys::fork;
+use gpu_core::{Error, Result};
+
+#[cfg(loom)]
+type Inner<T> = loom::sync::Mutex<T>;
+#[cfg(not(loom))]
+type Inner<T> = std::sync::Mutex<T>;
+
+/// A lock that may be held across driver calls.
+#[derive(Debug, Default)]
+pub(crate) struct Mutex<T>(Inner<T>);
+
+impl<T> Mutex<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(Inner::new(value))
+    }
+
+    /// Fails in a forked child, where the holder may no longer exist.
+    pub(crate) fn lock(&self) -> Result<MutexGuard<'_, T>> {
+        not_forked()?;
+        Ok(self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+/// A lock for a few dozen instructions and no driver call. It takes one atomic operation where a
+/// mutex takes two, and each costs a quarter of a warm allocation.
+#[cfg(not(loom))]
+#[derive(Default)]
+pub(crate) struct Spin<T>(spin::mutex::SpinMutex<T, spin::relax::Yield>);
+
+#[cfg(not(loom))]
+impl<T> Spin<T> {
+    #[inline]
+    pub(crate) fn lock(&self) -> impl std::ops::DerefMut<Target = T> + '_ {
+        self.0.lock()
+    }
+}
+
+#[cfg(loom)]
+#[derive(Default)]
+pub(crate) struct Spin<T>(Inner<T>);
+
+#[cfg(loom)]
+impl<T> Spin<T> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[inline]
+pub(crate) fn not_forked() -> Result<()> {
+    if fork::is_child() { Err(Error::Forked) } else { Ok(()) }
+}
