@@ -1,0 +1,43 @@
+//! Side-by-side benchmarks on a GPU. Each row sets our figure beside a peer's from the same run.
+//!
+//! To add rows, write a module with a [`Group`] and list it in [`GROUPS`].
+
+mod buffer;
+mod event;
+mod harness;
+mod micro;
+mod raw;
+mod traces;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use harness::Group;
+
+const GROUPS: &[Group] = &[traces::GROUP, buffer::GROUP, event::GROUP];
+
+/// Runs the side-by-side benchmarks on GPU 0
+#[derive(Parser)]
+#[command(bin_name = "run")]
+struct Options {
+    /// Also write the rows to this file, as JSON
+    file: Option<PathBuf>,
+    /// Measure only the rows whose names start with this
+    #[arg(long, value_name = "PREFIX")]
+    only: Option<String>,
+}
+
+fn run(Options { file, only }: Options) -> Result<()> {
+    let device = gpu_core::Device::open(0)?;
+    let properties = device.properties();
+    println!("{}, CUDA {}", properties.name, properties.driver_version);
+    harness::run(GROUPS, &only.unwrap_or_default(), file.as_deref())
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Options::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
