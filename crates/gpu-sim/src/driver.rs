@@ -176,7 +176,7 @@ unsafe impl Driver for Sim {
         named(Call::free(kind), || {
             let excuse = excuse(Resource::Memory(address));
             let mut state = self.engine.enter(Call::free(kind), device, excuse)?;
-            state.begin_free(kind, address)?;
+            state.begin_free(kind, address, None)?;
             // It is a bug if there are any, but one that the real driver hides by waiting.
             let users = state.queues.users(address);
             self.engine.block(state, Some(device), &users)?.finish_free(address);

@@ -54,7 +54,7 @@ pub(crate) enum Work {
     // The rest finish by themselves, as soon as what they come after has.
     Wait,
     Stamp(Timestamp),
-    PoolFree(Address),
+    Free(Address),
 }
 
 struct Operation {

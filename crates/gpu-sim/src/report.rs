@@ -13,13 +13,13 @@ const MOST_REPORTS: usize = 1000;
 pub enum ReportKind {
     /// Two operations touch the same bytes, one writes, and nothing orders them.
     Race,
-    /// Memory is used after it was freed or unmapped.
+    /// Memory is used after it was freed.
     UseAfterFree,
     /// A block is handed out again while its last user may still be running.
     EarlyReuse,
     /// Memory is freed without being ordered after all its uses.
     FreeInFlight,
-    /// An access leaves its block or allocation, or is to memory that the device cannot reach.
+    /// An access leaves its block or allocation, or is to memory that is unmapped or out of reach.
     OutOfBounds,
     /// Bytes are read that nothing has written.
     UninitializedRead,

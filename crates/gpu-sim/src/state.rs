@@ -104,7 +104,7 @@ impl State {
         while let Some(work) = self.queues.pop_automatic() {
             match work {
                 Work::Stamp(time) => _ = time.set(Instant::now()),
-                Work::PoolFree(address) => self.finish_pool_free(address),
+                Work::Free(address) => self.finish_free(address),
                 _ => {}
             }
         }

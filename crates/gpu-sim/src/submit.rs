@@ -1,9 +1,11 @@
 //! Enqueuing work that touches memory: translate its addresses, check it, queue it.
 
+use std::borrow::Cow;
+
 use gpu_sys::{Address, Location, MemoryKind, Status};
 
 use crate::Access;
-use crate::check::Actor;
+use crate::check::{Actor, Checker};
 use crate::execute::{Action, Body, HostCall, Task, Verdict};
 use crate::memory::{Extent, Reach};
 use crate::queue::{StreamId, Work};
@@ -65,7 +67,7 @@ impl State {
     /// The present call, as a report would name it.
     pub(crate) fn actor(
         &self,
-        name: impl Into<std::borrow::Cow<'static, str>>,
+        name: impl Into<Cow<'static, str>>,
         stream: Option<StreamId>,
     ) -> Actor {
         Actor { name: name.into(), stream, site: self.site() }
@@ -105,8 +107,7 @@ impl State {
 
     fn submit(&mut self, stream: StreamId, actor: Actor, extents: Vec<Extent>, action: Action) {
         self.order_defaults(stream);
-        let check =
-            |c: &mut crate::check::Checker| c.work(stream, actor, &extents, &mut self.reports);
+        let check = |c: &mut Checker| c.work(stream, actor, &extents, &mut self.reports);
         let valid = self.checker.as_mut().is_none_or(check);
         self.push_task(stream, action, extents, if valid { Verdict::Run } else { Verdict::Skip });
     }

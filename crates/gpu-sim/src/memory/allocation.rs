@@ -5,11 +5,12 @@ use gpu_sys::{Address, MemoryKind, Status};
 use super::{HostMemory, Region, Source};
 use crate::ReportKind;
 use crate::ledger::Resource;
+use crate::queue::StreamId;
 use crate::range_map::Span;
 use crate::state::{Outcome, State, require};
 
 /// How much freed host memory is kept from reuse, in regions and in bytes.
-const QUARANTINE: (usize, u64) = (64, 64 << 20);
+const QUARANTINE: (usize, u64) = (256, if cfg!(unix) { 1 << 40 } else { 256 << 20 });
 
 impl State {
     pub(crate) fn allocate(&mut self, device: u32, kind: MemoryKind, bytes: u64) -> Outcome<u64> {
@@ -38,44 +39,55 @@ impl State {
         self.memory.regions.insert(region.physical, region);
     }
 
-    /// Refuses new uses of the allocation. It goes once the queued ones have run.
-    pub(crate) fn begin_free(&mut self, kind: MemoryKind, address: Address) -> Outcome<()> {
-        let actor = self.actor("free", None);
+    /// Refuses new uses of an allocation. [`finish_free`](Self::finish_free) follows once the work
+    /// before the free has run: that of `stream`, or with none whatever uses the allocation.
+    pub(crate) fn begin_free(
+        &mut self,
+        kind: MemoryKind,
+        address: Address,
+        stream: Option<StreamId>,
+    ) -> Outcome<()> {
+        let actor = self.actor(self.call.method(), stream);
+        let clock = stream.map(|stream| self.marker(stream).clock).unwrap_or_default();
         let region = self.memory.regions.get_mut(&address).filter(|region| {
-            let plain = matches!(region.source, Source::Device | Source::Host(..));
-            plain && region.kind() == kind && region.freed.is_none()
+            let mapping = matches!(region.source, Source::Mapping(..));
+            !mapping && region.kind() == kind && region.freed.is_none()
         });
         let Some(region) = region else {
             let what = format!("allocation of {kind} memory");
             return Err(self.not_live(&what, address, Status::INVALID_VALUE));
         };
         region.freed = Some(actor.site.clone());
+        if let Source::Pool(pool) = region.source {
+            self.memory.pools.begin_free(pool, region.bytes);
+        }
         self.ledger.close(Resource::Memory(address));
         if let Some(checker) = &mut self.checker {
-            let (kind, clock) = (ReportKind::FreeInFlight, Default::default());
+            let kind = ReportKind::FreeInFlight;
             self.reports.add(checker.region_ends(address, kind, &actor, &clock));
         }
         Ok(())
     }
 
     pub(crate) fn finish_free(&mut self, address: Address) {
-        let Some(region) = self.memory.regions.get(&address) else { return };
-        let (span, bytes, device, kind) =
-            (region.span(), region.bytes, region.device, region.kind());
-        self.discard(span);
+        let Some(region) = self.memory.regions.remove(&address) else { return };
+        self.discard(region.span());
         let memory = &mut self.memory;
-        if kind == MemoryKind::Device {
-            memory.devices[device as usize].used -= bytes;
-            memory.regions.remove(&address);
-            return;
-        }
-        memory.host.used -= bytes;
-        memory.quarantine.push_back((address, bytes));
-        while (memory.quarantine.len() > QUARANTINE.0
-            || memory.quarantine.iter().map(|kept| kept.1).sum::<u64>() > QUARANTINE.1)
-            && let Some((oldest, _)) = memory.quarantine.pop_front()
-        {
-            memory.regions.remove(&oldest);
+        match &region.source {
+            &Source::Pool(pool) => memory.finish_pool_free(pool, region.bytes),
+            Source::Host(_, host) => {
+                host.decommit();
+                memory.host.used -= region.bytes;
+                memory.quarantine.push_back((address, region.bytes));
+                memory.regions.insert(address, region);
+                while (memory.quarantine.len() > QUARANTINE.0
+                    || memory.quarantine.iter().map(|kept| kept.1).sum::<u64>() > QUARANTINE.1)
+                    && let Some((oldest, _)) = memory.quarantine.pop_front()
+                {
+                    memory.regions.remove(&oldest);
+                }
+            }
+            _ => memory.devices[region.device as usize].used -= region.bytes,
         }
     }
 

@@ -32,6 +32,16 @@ impl HostMemory {
     pub(super) fn address(&self) -> u64 {
         self.pointer.as_ptr().expose_provenance() as u64
     }
+
+    /// Gives the contents back to the system where that is worth it, and keeps the addresses.
+    pub(super) fn decommit(&self) {
+        #[cfg(unix)]
+        if self.layout.size() >= MAPPED_FROM {
+            let (start, bytes) = (self.pointer.as_ptr().cast(), self.layout.size());
+            // SAFETY: `obtain` mapped exactly this range, and it stays mapped.
+            unsafe { libc::madvise(start, bytes, libc::MADV_DONTNEED) };
+        }
+    }
 }
 
 /// `layout` is not empty. Null means that there is no memory.

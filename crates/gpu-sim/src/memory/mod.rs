@@ -32,7 +32,7 @@ const HOST_BYTES: u64 = 1 << 40;
 
 enum Source {
     Device,
-    Host(MemoryKind, #[expect(dead_code, reason = "held to be dropped")] HostMemory),
+    Host(MemoryKind, HostMemory),
     Pool(RawPool),
     /// With the devices that were granted access.
     Mapping(RawPage, Vec<u32>),

@@ -3,13 +3,13 @@
 
 use std::collections::BTreeMap;
 
-use gpu_sys::{Address, PoolUsage, RawPool, Status};
+use gpu_sys::{Address, MemoryKind, PoolUsage, RawPool, Status};
 
 use super::{GRANULARITY, Memory, Reach, Region, Source};
+use crate::Access;
 use crate::ledger::Resource;
 use crate::queue::{StreamId, Work};
 use crate::state::{Outcome, State, require};
-use crate::{Access, ReportKind};
 
 #[derive(Default)]
 struct Pool {
@@ -34,6 +34,13 @@ impl Pools {
     pub(crate) fn observe(&mut self) {
         self.all.values_mut().for_each(|pool| pool.unseen = 0);
     }
+
+    pub(super) fn begin_free(&mut self, handle: RawPool, bytes: u64) {
+        if let Some(pool) = self.all.get_mut(&handle) {
+            pool.used -= bytes;
+            pool.queued += bytes;
+        }
+    }
 }
 
 impl Memory {
@@ -42,6 +49,15 @@ impl Memory {
         for pool in self.pools.all.values_mut().filter(|pool| pool.device == device) {
             self.devices[device as usize].used -= pool.shrink(pool.keep);
         }
+    }
+
+    pub(super) fn finish_pool_free(&mut self, handle: RawPool, bytes: u64) {
+        if let Some(pool) = self.pools.all.get_mut(&handle) {
+            pool.queued -= bytes;
+            pool.unseen += bytes;
+        }
+        // Only a destroyed pool lets go of anything here.
+        self.trim_pool(handle, u64::MAX);
     }
 
     fn trim_pool(&mut self, handle: RawPool, keep: u64) {
@@ -129,38 +145,11 @@ impl State {
         Ok(address)
     }
 
+    /// As on CUDA, it takes a plain device allocation too.
     pub(crate) fn pool_free(&mut self, address: Address, stream: StreamId) -> Outcome<()> {
-        let (actor, clock) = (self.actor("pool_free", Some(stream)), self.marker(stream).clock);
-        let Some(Region { source: Source::Pool(handle), freed: freed @ None, bytes, .. }) =
-            self.memory.regions.get_mut(&address)
-        else {
-            return Err(self.not_live("allocation from a pool", address, Status::INVALID_VALUE));
-        };
-        *freed = Some(actor.site.clone());
-        if let Some(pool) = self.memory.pools.all.get_mut(handle) {
-            pool.used -= *bytes;
-            pool.queued += *bytes;
-        }
-        self.ledger.close(Resource::Memory(address));
-        if let Some(checker) = &mut self.checker {
-            let kind = ReportKind::FreeInFlight;
-            self.reports.add(checker.region_ends(address, kind, &actor, &clock));
-        }
-        self.enqueue(stream, Work::PoolFree(address), Vec::new());
+        self.begin_free(MemoryKind::Device, address, Some(stream))?;
+        self.enqueue(stream, Work::Free(address), Vec::new());
         Ok(())
-    }
-
-    pub(crate) fn finish_pool_free(&mut self, address: Address) {
-        let Some(region) = self.memory.regions.remove(&address) else { return };
-        self.discard(region.span());
-        if let Source::Pool(handle) = region.source
-            && let Some(pool) = self.memory.pools.all.get_mut(&handle)
-        {
-            pool.queued -= region.bytes;
-            pool.unseen += region.bytes;
-            // Only a destroyed pool lets go of anything here.
-            self.memory.trim_pool(handle, u64::MAX);
-        }
     }
 
     fn pool(&mut self, handle: RawPool) -> Outcome<&mut Pool> {
