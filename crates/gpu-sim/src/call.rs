@@ -55,6 +55,11 @@ calls! {
     Fill "fill" "cuMemsetD8Async";
     Advise "advise" "cuMemAdvise";
     Prefetch "prefetch" "cuMemPrefetchAsync";
+    ModuleLoad "module_load" "cuModuleLoadDataEx";
+    ModuleUnload "module_unload" "cuModuleUnload";
+    ModuleFunction "module_function" "cuModuleGetFunction";
+    FunctionAllowShared "function_allow_shared" "cuFuncSetAttribute";
+    LaunchKernel "launch_kernel" "cuLaunchKernel";
     PoolCreate "pool_create" "cuMemPoolCreate";
     PoolDestroy "pool_destroy" "cuMemPoolDestroy";
     PoolKeep "pool_keep" "cuMemPoolSetAttribute";

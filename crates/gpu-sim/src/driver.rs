@@ -1,11 +1,12 @@
 //! [`Driver`] on the simulator. Each method names its call and hands over to the state.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::ops::RangeInclusive;
 
 use gpu_sys::{
-    Address, Advice, Annotation, Driver, DriverResult, EventFlags, HostFunction, Location,
-    MemoryKind, PoolUsage, Properties, RawContext, RawEvent, RawPage, RawPool, RawStream, Version,
+    Address, Advice, Annotation, Driver, DriverResult, EventFlags, HostFunction, LaunchShape,
+    Location, MemoryKind, PoolUsage, Properties, RawContext, RawEvent, RawFunction, RawModule,
+    RawPage, RawPool, RawStream, Version,
 };
 
 use crate::Sim;
@@ -232,6 +233,52 @@ unsafe impl Driver for Sim {
         self.on_stream(Call::Prefetch, device, stream, |state, stream| {
             state.hint(address, bytes, Some(to)).map(|()| state.prefetch(stream))
         })
+    }
+
+    unsafe fn module_load(
+        &self,
+        device: u32,
+        image: &[u8],
+        log: &mut String,
+    ) -> DriverResult<RawModule> {
+        self.engine.call(Call::ModuleLoad, device, |state| state.module_load(device, image, log))
+    }
+
+    unsafe fn module_unload(&self, device: u32, module: RawModule) -> DriverResult<()> {
+        let excuse = excuse(Resource::Module(module));
+        self.engine.release(Call::ModuleUnload, device, excuse, |s| s.module_unload(device, module))
+    }
+
+    unsafe fn module_function(
+        &self,
+        device: u32,
+        module: RawModule,
+        name: &CStr,
+    ) -> DriverResult<RawFunction> {
+        let name = name.to_string_lossy();
+        self.engine.call(Call::ModuleFunction, device, |s| s.module_function(device, module, &name))
+    }
+
+    unsafe fn function_allow_shared(
+        &self,
+        device: u32,
+        function: RawFunction,
+        bytes: u32,
+    ) -> DriverResult<()> {
+        self.engine.call(Call::FunctionAllowShared, device, |s| {
+            s.function_allow_shared(device, function, bytes as usize)
+        })
+    }
+
+    unsafe fn launch_kernel(
+        &self,
+        device: u32,
+        function: RawFunction,
+        shape: LaunchShape,
+        parameters: &[&[u8]],
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        self.launch_defined(device, function, shape, parameters, stream)
     }
 
     fn pool_create(&self, device: u32) -> DriverResult<RawPool> {

@@ -138,7 +138,7 @@ impl Engine {
     }
 }
 
-fn panic_message(code: impl FnOnce()) -> Option<String> {
+pub(crate) fn panic_message(code: impl FnOnce()) -> Option<String> {
     let panic = catch_unwind(AssertUnwindSafe(code)).err()?;
     let text = panic.downcast_ref::<String>().map(String::as_str);
     Some(text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message").to_owned())

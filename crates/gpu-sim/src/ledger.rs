@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpu_sys::{Address, RawEvent, RawPage, RawPool, RawStream};
+use gpu_sys::{Address, RawEvent, RawModule, RawPage, RawPool, RawStream};
 
 use crate::site::Site;
 use crate::{Report, ReportKind};
@@ -14,6 +14,7 @@ pub(crate) enum Resource {
     Mapping(Address),
     Reservation(Address),
     Pool(RawPool),
+    Module(RawModule),
     Stream(RawStream),
     Event(RawEvent),
 }
@@ -46,6 +47,7 @@ impl Ledger {
                 Resource::Mapping(at) => format!("a mapping of {bytes} bytes at {at:#x}"),
                 Resource::Reservation(at) => format!("a reservation of {bytes} bytes at {at:#x}"),
                 Resource::Pool(pool) => format!("pool {:#x}", pool.0),
+                Resource::Module(module) => format!("module {:#x}", module.0),
                 Resource::Stream(stream) => format!("stream {:#x}", stream.0),
                 Resource::Event(event) => format!("event {:#x}", event.0),
             };

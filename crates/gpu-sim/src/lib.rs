@@ -34,6 +34,7 @@ mod fault;
 mod kernel;
 mod ledger;
 mod memory;
+mod module;
 mod queue;
 mod range_map;
 mod report;
@@ -46,9 +47,11 @@ mod submit;
 
 pub use builder::{Builder, Capability};
 pub use gpu_sys::{
-    Address, Driver, DriverError, DriverResult, MemoryKind, Properties, RawStream, Status,
+    Address, Driver, DriverError, DriverResult, LaunchShape, MemoryKind, Properties, RawStream,
+    Status,
 };
 pub use kernel::{Access, Kernel};
+pub use module::{Launch, Plan};
 pub use report::{Report, ReportKind};
 pub use schedule::{Hold, Schedule};
 pub use sim::Sim;

@@ -11,6 +11,7 @@ use crate::event::Events;
 use crate::fault::Faults;
 use crate::ledger::{Ledger, Resource};
 use crate::memory::Memory;
+use crate::module::Modules;
 use crate::queue::{Queues, Work};
 use crate::report::Reports;
 use crate::schedule::Scheduler;
@@ -38,6 +39,7 @@ pub(crate) struct State {
     pub(crate) queues: Queues,
     pub(crate) scheduler: Scheduler,
     pub(crate) memory: Memory,
+    pub(crate) modules: Modules,
     pub(crate) ledger: Ledger,
     pub(crate) checker: Option<Checker>,
     pub(crate) reports: Reports,
@@ -53,6 +55,7 @@ impl State {
             queues: Queues::default(),
             scheduler: Scheduler::new(options.schedule),
             memory: Memory::new(&devices),
+            modules: Modules::default(),
             ledger: Ledger::default(),
             checker: options.checker.then(|| Checker::new(options.unannotated_reuse)),
             reports: Reports::default(),

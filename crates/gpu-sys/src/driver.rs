@@ -1,12 +1,12 @@
 //! The seam between the safe crates and whatever runs the work.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::fmt;
 use std::ops::{BitOr, RangeInclusive};
 
 use crate::{
-    Address, Annotation, DriverError, DriverResult, Properties, RawContext, RawEvent, RawPage,
-    RawPool, RawStream, Version,
+    Address, Annotation, DriverError, DriverResult, LaunchShape, Properties, RawContext, RawEvent,
+    RawFunction, RawModule, RawPage, RawPool, RawStream, Version,
 };
 
 /// Where memory lives.
@@ -235,6 +235,51 @@ pub unsafe trait Driver: Send + Sync + 'static {
         stream: RawStream,
     ) -> DriverResult<()> {
         Err(DriverError::unsupported("cuMemPrefetchAsync"))
+    }
+
+    /// `cuModuleLoadDataEx`, of PTX (which needs no final zero), a cubin or a fatbin. The compiler's
+    /// errors are appended to `log`. A binary must be whole: the driver trusts its headers.
+    unsafe fn module_load(
+        &self,
+        device: u32,
+        image: &[u8],
+        log: &mut String,
+    ) -> DriverResult<RawModule> {
+        Err(DriverError::unsupported("cuModuleLoadDataEx"))
+    }
+    /// `cuModuleUnload`. No launch of its functions may still be queued.
+    unsafe fn module_unload(&self, device: u32, module: RawModule) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuModuleUnload"))
+    }
+    /// `cuModuleGetFunction`.
+    unsafe fn module_function(
+        &self,
+        device: u32,
+        module: RawModule,
+        name: &CStr,
+    ) -> DriverResult<RawFunction> {
+        Err(DriverError::unsupported("cuModuleGetFunction"))
+    }
+    /// `cuFuncSetAttribute` for the most dynamic shared memory that a launch may ask for.
+    unsafe fn function_allow_shared(
+        &self,
+        device: u32,
+        function: RawFunction,
+        bytes: u32,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuFuncSetAttribute"))
+    }
+    /// `cuLaunchKernel`. `parameters` holds the bytes of each of the kernel's parameters, in order
+    /// and in its size. They are copied during the call.
+    unsafe fn launch_kernel(
+        &self,
+        device: u32,
+        function: RawFunction,
+        shape: LaunchShape,
+        parameters: &[&[u8]],
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuLaunchKernel"))
     }
 
     /// `cuMemPoolCreate`. The pool keeps nothing across a synchronize until told to.

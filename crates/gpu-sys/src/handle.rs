@@ -41,6 +41,14 @@ pointer_handle!(
     RawPool, CUmemoryPool
 );
 pointer_handle!(
+    /// A `CUmodule`.
+    RawModule, CUmodule
+);
+pointer_handle!(
+    /// A `CUfunction`. It lives as long as its module.
+    RawFunction, CUfunction
+);
+pointer_handle!(
     /// A `CUcontext`.
     RawContext, CUcontext
 );

@@ -19,6 +19,7 @@ mod cuda;
 mod driver;
 pub mod fork;
 mod handle;
+mod launch;
 mod library;
 #[cfg(feature = "nvtx")]
 pub mod nvtx;
@@ -29,7 +30,10 @@ mod status;
 pub use annotation::Annotation;
 pub use cuda::Cuda;
 pub use driver::{Advice, Driver, EventFlags, HostFunction, Location, MemoryKind, PoolUsage};
-pub use handle::{Address, RawContext, RawEvent, RawPage, RawPool, RawStream};
+pub use handle::{
+    Address, RawContext, RawEvent, RawFunction, RawModule, RawPage, RawPool, RawStream,
+};
+pub use launch::LaunchShape;
 pub use library::{Attempt, Library, LibrarySpec, LoadError};
 pub use properties::{ComputeCapability, Properties, Version};
 pub use status::{DriverError, DriverResult, Status};

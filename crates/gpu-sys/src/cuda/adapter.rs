@@ -5,7 +5,7 @@
               addresses the caller vouches for under `Driver`'s contract"
 )]
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::ops::RangeInclusive;
 use std::ptr::null_mut;
 
@@ -13,8 +13,9 @@ use cudarc::driver::sys::{self, CUmem_advise::*, CUmemPool_attribute::*};
 
 use super::{Cuda, call};
 use crate::{
-    Address, Advice, Driver, DriverResult, EventFlags, HostFunction, Location, MemoryKind,
-    PoolUsage, Properties, RawContext, RawEvent, RawPage, RawPool, RawStream, Status, Version,
+    Address, Advice, Driver, DriverResult, EventFlags, HostFunction, LaunchShape, Location,
+    MemoryKind, PoolUsage, Properties, RawContext, RawEvent, RawFunction, RawModule, RawPage,
+    RawPool, RawStream, Status, Version,
 };
 
 /// Makes the call in the device's context. With `=> name = initial`, returns that out-parameter.
@@ -285,6 +286,50 @@ unsafe impl Driver for Cuda {
     ) -> DriverResult<()> {
         let to = self.location(to)?;
         within!(self, device, cuMemPrefetchAsync(address, bytes, to, stream.into()))
+    }
+
+    unsafe fn module_load(
+        &self,
+        device: u32,
+        image: &[u8],
+        log: &mut String,
+    ) -> DriverResult<RawModule> {
+        unsafe { self.load_module(device, image, log) }
+    }
+
+    unsafe fn module_unload(&self, device: u32, module: RawModule) -> DriverResult<()> {
+        within!(self, device, cuModuleUnload(module.into()))
+    }
+
+    unsafe fn module_function(
+        &self,
+        device: u32,
+        module: RawModule,
+        name: &CStr,
+    ) -> DriverResult<RawFunction> {
+        within!(self, device, cuModuleGetFunction(&mut function, module.into(), name.as_ptr()) => function = null_mut())
+    }
+
+    unsafe fn function_allow_shared(
+        &self,
+        device: u32,
+        function: RawFunction,
+        bytes: u32,
+    ) -> DriverResult<()> {
+        let which = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let bytes = i32::try_from(bytes).unwrap_or(i32::MAX);
+        within!(self, device, cuFuncSetAttribute(function.into(), which, bytes))
+    }
+
+    unsafe fn launch_kernel(
+        &self,
+        device: u32,
+        function: RawFunction,
+        shape: LaunchShape,
+        parameters: &[&[u8]],
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        unsafe { self.launch(device, function, shape, parameters, stream) }
     }
 
     fn pool_create(&self, device: u32) -> DriverResult<RawPool> {

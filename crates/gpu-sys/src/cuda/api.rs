@@ -99,6 +99,12 @@ entry_points! {
         cuMemcpyAsync(CUdeviceptr, CUdeviceptr, usize, CUstream);
         cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
 
+        cuModuleLoadDataEx(*mut CUmodule, *const c_void, c_uint, *mut CUjit_option, *mut *mut c_void);
+        cuModuleUnload(CUmodule);
+        cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+        cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int);
+        cuLaunchKernel(CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void, *mut *mut c_void);
+
         cuMemPoolCreate(*mut CUmemoryPool, *const CUmemPoolProps);
         cuMemPoolDestroy(CUmemoryPool);
         cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, *mut c_void);

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod api;
+mod module;
 mod properties;
 
 use std::fmt;

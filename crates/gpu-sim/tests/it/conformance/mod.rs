@@ -32,6 +32,7 @@ mod current_context;
 mod devices;
 mod events;
 mod memory;
+mod modules;
 mod paging;
 mod pools;
 mod streams;
@@ -39,6 +40,7 @@ mod streams;
 fn on_sim(name: &str, devices: u32, case: fn(&Rig) -> Outcome) {
     for schedule in (0..4).map(Schedule::Seeded).chain([Schedule::Background]) {
         let sim = Sim::builder().devices(devices).schedule(schedule).call_sites(false).build();
+        modules::define(&sim);
         let mut rig: Rig = Rig::new(sim.clone());
         rig.inline = (schedule != Schedule::Background).then(|| sim.clone());
         case(&rig).unwrap();
