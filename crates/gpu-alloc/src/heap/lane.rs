@@ -1,5 +1,6 @@
 //! The memory of one stream.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
@@ -35,7 +36,12 @@ pub(super) struct Lane {
     pub(super) live: usize,
     pub(super) blocks: usize,
     /// Counts allocations, so that the depot can tell whether the lane is in use.
-    pub(super) turns: u64,
+    pub(super) allocations: u64,
+    /// Sends the next allocation to the depot, because free memory has moved or appeared elsewhere.
+    /// Only a hint, so it needs no ordering.
+    pub(super) look_again: Arc<AtomicBool>,
+    /// The `look_again` of the lane that has the turn, to be set by the next free here.
+    pub(super) watcher: Option<Arc<AtomicBool>>,
     /// Keeps the heap alive for this lane's blocks once its last handle has gone.
     pub(super) orphan: Option<Arc<Shared>>,
     pub(super) raw: RawBlocks,
@@ -45,6 +51,9 @@ impl Lane {
     /// The quick search.
     #[inline(always)]
     pub(super) fn take(&mut self, len: u64) -> Option<Placed> {
+        if self.look_again.load(Relaxed) {
+            return None;
+        }
         self.arena.take(len).map(|(node, start)| Placed { ticket: Ticket(node), start })
     }
 
@@ -68,7 +77,7 @@ impl Lane {
     pub(super) fn count_in(&mut self, bytes: usize) {
         self.live += bytes;
         self.blocks += 1;
-        self.turns += 1;
+        self.allocations += 1;
     }
 
     /// Frees a block here. The caller must unlock the lane before it drops what this returns.
@@ -106,6 +115,11 @@ impl Lane {
         self.unstitch(ticket).into_iter().for_each(|node| self.arena.free(node));
     }
 
+    #[cold]
+    fn tell_watcher(&mut self) {
+        self.watcher.take().inspect(|watcher| watcher.store(true, Relaxed));
+    }
+
     fn unstitch(&mut self, ticket: Ticket) -> Vec<NodeId> {
         self.stitched.remove((ticket.0 & !STITCHED) as usize).0
     }
@@ -114,6 +128,9 @@ impl Lane {
     fn count_out(&mut self, bytes: usize) -> Option<Arc<Shared>> {
         self.live -= bytes;
         self.blocks -= 1;
+        if self.watcher.is_some() {
+            self.tell_watcher();
+        }
         if self.orphan.is_some() && self.blocks == 0 { self.orphan.take() } else { None }
     }
 }

@@ -5,9 +5,11 @@ use std::time::Duration;
 use gpu_core::{Error, Limit, Result, Stream};
 
 use super::backing::{Backing, Full};
-use super::depot::{Batch, Behind, Depot, Sweep};
+use super::batch::{Batch, Behind};
+use super::depot::Depot;
 use super::lane::{Lane, Placed};
 use super::shared::Shared;
+use super::sweep::Sweep;
 use super::trim::Wait;
 use crate::Request;
 use crate::allocator::{check_stream, out_of_memory};
@@ -19,6 +21,8 @@ const REFILL: u64 = 2 << 20;
 const WORTH_MOVING: u64 = 256 << 10;
 /// The slack of a small heap, where stitching would cost more than the memory is worth.
 const MIN_SLACK: u64 = 24 << 20;
+/// A window that needs new pages as well is made only if it saves this much growth.
+const WORTH_STITCHING: u64 = 8 << 20;
 /// How long to watch a device-wide event before growing, which takes longer than this anyway.
 const GRACE: Duration = Duration::from_micros(30);
 
@@ -79,16 +83,22 @@ impl Miss<'_> {
     fn serve(&mut self) -> Result<Result<Placed, Full>> {
         // Set once the heap cannot grow: from then no lane keeps anything and any fence will do.
         let mut desperate = false;
+        let lane = self.stream.index();
+        let whole = self.depot.takes_turns(&self.heap.lanes, lane);
         // Threads that share the stream may take what was got for this request; then it goes round.
         loop {
-            if let Some(placed) = self.take_near()? {
+            if !whole && let Some(placed) = self.take_near()? {
                 return Ok(Ok(placed));
             }
-            let (lane, len) = (self.stream.index(), self.len.clamp(WORTH_MOVING, REFILL));
+            let len = if whole { WORTH_MOVING } else { self.len.clamp(WORTH_MOVING, REFILL) };
             let kept = self
                 .sweep(if desperate { Sweep::All } else { Sweep::For { lane, len } }, desperate)?;
+            let near = if whole { self.gather(|_| false, desperate)? } else { self.take_spare() };
+            if let Some(placed) = near {
+                return Ok(Ok(placed));
+            }
             let room = if desperate { 0 } else { self.room(kept) };
-            if let Some(placed) = self.take_far(room < self.len, desperate)? {
+            if let Some(placed) = self.take_far(room < self.len, whole, desperate)? {
                 return Ok(Ok(placed));
             }
             let outcome = self.expand(room, kept > 0, desperate);
@@ -121,22 +131,26 @@ impl Miss<'_> {
         Ok(kept)
     }
 
-    /// From what a sweep has found, behind fences if memory is `tight`.
-    fn take_far(&mut self, tight: bool, desperate: bool) -> Result<Option<Placed>> {
+    /// From scattered pieces, and behind fences if memory is `tight`. With `whole`, it takes all
+    /// that it may rather than what it needs.
+    fn take_far(&mut self, tight: bool, whole: bool, desperate: bool) -> Result<Option<Placed>> {
         if self.depot.spare.free_bytes() > 0 || !self.depot.pending.is_empty() {
             if tight {
                 self.watch_device()?;
             }
-            if let Some(placed) = self.take_spare() {
-                return Ok(Some(placed));
-            }
             // A stream that may be blocked is not waited for while the heap can still grow.
             let may_follow = |behind| desperate || tight && behind == Behind::Stream;
-            if let Some(placed) = self.take_pending(may_follow)? {
-                return Ok(Some(placed));
+            let mut placed = None;
+            if !whole {
+                placed = self
+                    .take_spare()
+                    .map_or_else(|| self.take_pending(may_follow), |placed| Ok(Some(placed)))?;
             }
-            if let Some(placed) = self.gather(may_follow, desperate)? {
-                return Ok(Some(placed));
+            if placed.is_none() {
+                placed = self.gather(may_follow, desperate)?;
+            }
+            if placed.is_some() {
+                return Ok(placed);
             }
         }
         let Backing::Pages(pages) = &mut self.depot.backing else { return Ok(None) };
@@ -169,7 +183,7 @@ impl Miss<'_> {
                         Ok(placed) => return Ok(Ok(Some(placed))),
                         Err(missing)
                             if missing < size
-                                && (desperate || missing + tune("WS", 8) * (1 << 20) <= size) =>
+                                && (desperate || missing + WORTH_STITCHING <= size) =>
                         {
                             (range, size) = (pages.any_growth(missing), missing);
                         }
@@ -285,8 +299,4 @@ impl Miss<'_> {
             Some(result) => result.and_then(|()| self.depot.collect()),
         }
     }
-}
-
-pub(super) fn tune(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap_or(default))
 }

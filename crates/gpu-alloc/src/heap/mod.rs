@@ -6,6 +6,7 @@
 //! lane's, no two lanes are locked together, and no driver call is made with a lane locked.
 
 mod backing;
+mod batch;
 mod depot;
 mod handle;
 mod lane;
@@ -17,6 +18,7 @@ mod raw;
 mod shared;
 mod slabs;
 mod snapshot;
+mod sweep;
 mod trim;
 mod windows;
 

@@ -13,7 +13,7 @@ use super::HeapStatistics;
 use super::backing::{Full, headroom};
 use super::lane::{Lanes, Placed};
 use super::mapper::Mapper;
-use super::miss::tune;
+
 use super::windows::Windows;
 use crate::allocator::is_exhausted;
 use crate::cleanup::or_leak;
@@ -21,6 +21,9 @@ use crate::placement::{Arena, Extent, Holes, stitch};
 
 /// Addresses are reserved for this many times the device's memory, to leave room for holes.
 const RESERVE_FACTOR: u64 = 4;
+
+/// Larger pages than this save little more time.
+const LARGEST_PAGE: u64 = 24 << 20;
 
 /// Physical memory at `start` in the main range.
 #[derive(Clone, Copy)]
@@ -102,10 +105,8 @@ impl Pages {
     /// quick; but a page can be stitched or released only while all of it is free, so they stay
     /// small beside both the request and the heap.
     fn page_size(&self, request: u64) -> u64 {
-        let size = (request / tune("PR", 2))
-            .min((self.held + request) / tune("PH", 256))
-            .min(tune("PM", 64) << 20);
-        self.granule << (size / self.granule).max(1).ilog2()
+        let size = (request / 2).min((self.held + request) / 64).min(LARGEST_PAGE);
+        (size / self.granule).max(1) * self.granule
     }
 
     fn populate(&mut self, range: Extent, request: u64) -> Result<Extent> {
@@ -168,8 +169,12 @@ impl Pages {
         len: u64,
     ) -> Result<Result<Placed, u64>> {
         let whole_pages = |extent: Extent| {
-            let (first, last) = (self.within(extent).next()?, self.within(extent).next_back()?);
-            Some(extent.between(first.start, last.start + last.len))
+            let first = self.under(extent).next()?;
+            let last = self.under(extent).next_back()?;
+            let start =
+                if first.start == extent.start { first.start } else { first.start + first.len };
+            let end = if last.start + last.len == extent.end() { extent.end() } else { last.start };
+            (start <= end).then(|| extent.between(start, end))
         };
         let claimed = lanes.with(lane, |lane| {
             let free: Vec<_> = lane.arena.free_nodes(self.granule).collect();

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use gpu_core::sys::{Address, Annotation, RawStream};
 use gpu_core::{Error, Result, Stream};
 
-use super::depot::{Batch, Depot};
+use super::batch::Batch;
+use super::depot::Depot;
 use super::lane::{Lane, Placed, Ticket};
 use super::{Heap, HeapHandle};
 use crate::Request;

@@ -3,8 +3,9 @@
 use gpu_core::Result;
 
 use super::backing::Backing;
-use super::depot::{Behind, Sweep};
+use super::batch::Behind;
 use super::shared::Shared;
+use super::sweep::Sweep;
 
 /// Which streams a trim blocks for.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -20,7 +20,7 @@ use crate::placement::stitch::{self, Piece};
 /// The most windows kept for reuse. Each is searched on a miss.
 const MOST_IDLE: usize = 256;
 /// Idle windows together show at most this many times the largest that the heap has been.
-const MOST_TIMES_HELD: u64 = 8;
+const MOST_TIMES_HELD: u64 = 32;
 
 /// Held by each live block in a window.
 pub(super) type WindowUse = Arc<()>;
@@ -45,7 +45,7 @@ impl Window {
 }
 
 pub(super) struct Windows {
-    /// Sorted by length.
+    /// Oldest first.
     all: Vec<Window>,
     granule: u64,
     most_bytes: u64,
@@ -69,18 +69,21 @@ impl Windows {
         }
     }
 
-    /// Serves `len` bytes from the shortest window that shows so many free ones in a row.
+    /// Serves `len` bytes from the oldest window that shows so many free ones in a row.
+    ///
+    /// The oldest, so that a new window never changes an answer that an earlier one gave: a program
+    /// that repeats itself is then placed the same way again, and needs no more mapping.
     pub(super) fn reuse(&mut self, lane: &mut Lane, len: u64) -> Option<Placed> {
-        let first = self.all.partition_point(|window| window.len < len);
-        if first == self.all.len() || lane.arena.free_bytes() < len {
+        if self.all.is_empty() || lane.arena.free_bytes() < len {
             return None;
         }
         self.free.clear();
         self.free.extend(lane.arena.free_nodes(self.granule));
         self.free.sort_unstable_by_key(|(extent, _)| extent.start);
-        let (offset, window) = self.all[first..].iter_mut().find_map(|window| {
-            Some((stitch::find(&window.runs, &self.free, len, &mut self.pieces)?, window))
-        })?;
+        let (offset, window) =
+            self.all.iter_mut().filter(|window| window.len >= len).find_map(|window| {
+                Some((stitch::find(&window.runs, &self.free, len, &mut self.pieces)?, window))
+            })?;
         // In address order, since taking a piece keeps a node's id only for what lies after it.
         self.pieces.sort_unstable_by_key(|(piece, _)| piece.start);
         let nodes =
@@ -133,7 +136,7 @@ impl Windows {
             last_used: self.clock,
             barrier: None,
         };
-        self.all.insert(self.all.partition_point(|window| window.len < len), window);
+        self.all.push(window);
         Ok((base, uses))
     }
 

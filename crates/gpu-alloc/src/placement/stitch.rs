@@ -8,34 +8,59 @@ use super::{Extent, NodeId, total_len};
 /// Part of a free node.
 pub(crate) type Piece = (Extent, NodeId);
 
+/// A free node, and the part of it between its first and last page boundary.
+#[derive(Clone, Copy)]
+struct Run {
+    node: Piece,
+    pages: Extent,
+}
+
 /// Chooses pieces of `free` that come to `len` bytes and meet only at page boundaries: just the
 /// first may start within a page, and just the last end within one. `whole_pages` shrinks an extent
-/// to the pages that it covers. If there is too little, the error is how much is missing.
+/// to its first and last boundary, if it has any. If there is too little, the error is how many
+/// bytes of further whole pages would do.
 pub(crate) fn choose(
     free: &[Piece],
     len: u64,
     whole_pages: impl Fn(Extent) -> Option<Extent>,
 ) -> Result<Vec<Piece>, u64> {
     let mut runs: Vec<_> =
-        free.iter().filter_map(|&(extent, id)| Some((whole_pages(extent)?, extent, id))).collect();
+        free.iter().filter_map(|&node| Some(Run { node, pages: whole_pages(node.0)? })).collect();
     // Few, long pieces leave the small extents to small requests.
-    runs.sort_unstable_by_key(|&(pages, ..)| (Reverse(pages.len), pages.start));
-    let mut pieces: Vec<Piece> = Vec::new();
-    let mut missing = len;
-    while !runs.is_empty() {
-        let first = pieces.is_empty();
-        let start = |&(pages, extent, _): &(Extent, Extent, NodeId)| {
-            if first { extent.start } else { pages.start }
-        };
-        if let Some(last) = runs.iter().rfind(|run| run.1.end() - start(run) >= missing) {
-            pieces.push((last.1.between(start(last), start(last) + missing), last.2));
+    runs.sort_unstable_by_key(|run| (Reverse(run.pages.len), run.pages.start));
+    fill(&runs, len).or_else(|_| {
+        // Otherwise the longest part-pages must go at the two ends, where they can be used.
+        if let Some(first) =
+            (0..runs.len()).max_by_key(|&at| runs[at].pages.start - runs[at].node.0.start)
+        {
+            runs[..=first].rotate_right(1);
+        }
+        if let Some(last) =
+            (1..runs.len()).max_by_key(|&at| runs[at].node.0.end() - runs[at].pages.end())
+        {
+            runs[last..].rotate_left(1);
+        }
+        fill(&runs, len)
+    })
+}
+
+/// Takes `runs` in order, until the last of those left that can finish the job does.
+fn fill(runs: &[Run], len: u64) -> Result<Vec<Piece>, u64> {
+    let mut pieces = Vec::new();
+    let (mut missing, mut spare_tail) = (len, 0);
+    for (at, run) in runs.iter().enumerate() {
+        let start = |run: &Run| if at == 0 { run.node.0.start } else { run.pages.start };
+        let piece = |run: &Run, end| (run.pages.between(start(run), end), run.node.1);
+        if let Some(last) = runs[at..].iter().rfind(|run| run.node.0.end() - start(run) >= missing)
+        {
+            pieces.push(piece(last, start(last) + missing));
             return Ok(pieces);
         }
-        let run = runs.remove(0);
-        pieces.push((run.1.between(start(&run), run.0.end()), run.2));
-        missing = len - total_len(pieces.iter().map(|piece| &piece.0));
+        pieces.extend(Some(piece(run, run.pages.end())).filter(|piece| piece.0.len > 0));
+        missing -= run.pages.end() - start(run);
+        spare_tail = if at == 0 { 0 } else { run.node.0.end() - run.pages.end() };
     }
-    Err(missing)
+    Err(missing - spare_tail)
 }
 
 /// Looks for `len` free bytes in a row in a window that shows `runs` side by side. `free` is sorted

@@ -104,7 +104,7 @@ fn stitched_pieces_are_free_and_meet_at_pages() {
     const PAGE: u64 = 8 * UNIT;
     let whole_pages = |extent: Extent| {
         let (start, end) = (extent.start.next_multiple_of(PAGE), extent.end() / PAGE * PAGE);
-        (start < end).then(|| extent.between(start, end))
+        (start <= end).then(|| extent.between(start, end))
     };
     for seed in 0..500 {
         let mut random = fastrand::Rng::with_seed(seed);
