@@ -48,10 +48,10 @@ impl<K: Kind> Memory<K> {
     }
 
     /// Allocates `len` elements, at home on `stream`. They hold whatever was there before.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize, stream: &Stream) -> Result<Buffer<T, K>> {
-        self.buffer(&Request::array::<T>(len)?, len, stream)
+        self.buffer(Request::array::<T>(len)?, len, stream)
     }
 
     /// As [`alloc`](Self::alloc), at a multiple of `align` bytes. Every buffer is aligned to 256.
@@ -62,7 +62,7 @@ impl<K: Kind> Memory<K> {
         align: usize,
         stream: &Stream,
     ) -> Result<Buffer<T, K>> {
-        self.buffer(&Request::array::<T>(len)?.aligned(align)?, len, stream)
+        self.buffer(Request::array::<T>(len)?.aligned(align)?, len, stream)
     }
 
     /// Allocates `len` elements and queues their zeroing on `stream`.
@@ -99,23 +99,30 @@ impl<K: Kind> Memory<K> {
     #[inline(always)]
     fn buffer<T: Pod>(
         &self,
-        request: &Request,
+        request: Request,
         len: usize,
         stream: &Stream,
     ) -> Result<Buffer<T, K>> {
-        let storage = match &self.heap {
-            Some(heap) if request.bytes() > 0 => Storage::from_heap(heap, request, stream)?,
-            _ => self.storage(request, stream)?,
-        };
-        Ok(Buffer::new(storage, len))
+        if let Some(heap) = self.heap.as_ref().filter(|_| request.bytes() > 0)
+            && let Some(lent) = heap.lend_warm(&request, stream)
+        {
+            // SAFETY: the heap has just lent it on this stream.
+            return Ok(Buffer::new(unsafe { Storage::from_heap(lent, stream) }, len));
+        }
+        Ok(Buffer::new(self.storage(request, stream)?, len))
     }
 
-    fn storage(&self, request: &Request, stream: &Stream) -> Result<Storage> {
+    #[inline(never)]
+    fn storage(&self, request: Request, stream: &Stream) -> Result<Storage> {
         check_stream(self.device(), K::KIND, stream)?;
         if request.bytes() == 0 {
             return Ok(Storage::foreign(0, 0, stream, Box::new(())));
         }
-        Storage::from_allocator(self.allocator(), request, stream)
+        match &self.heap {
+            // SAFETY: the heap has just lent it on this stream.
+            Some(heap) => Ok(unsafe { Storage::from_heap(heap.lend(&request, stream)?, stream) }),
+            None => Storage::from_allocator(self.allocator(), &request, stream),
+        }
     }
 }
 

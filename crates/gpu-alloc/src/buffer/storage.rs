@@ -5,29 +5,29 @@ use std::mem::{self, ManuallyDrop};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use gpu_core::sys::{Address, Annotation};
+use gpu_core::sys::{Address, Annotation, fork};
 use gpu_core::{Device, Result, Stream};
 
 use super::uses::{Mode, Uses};
-use crate::heap::{HeapHandle, HeapRef};
-use crate::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use crate::heap::HeapRef;
+use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::sync::{Mutex, MutexGuard, not_forked};
 use crate::{Allocator, Block, Rejected, Request};
 
 /// What may still be queued, as far as the host has seen.
-const WRITES: u8 = 2;
-const READS: u8 = 1;
-const NOTHING: u8 = 0;
+const WRITES: usize = 2;
+const READS: usize = 1;
+const NOTHING: usize = 0;
 
 pub(crate) struct Storage {
     block: Block,
-    owner: Owner,
+    owner: ManuallyDrop<Owner>,
     /// The stream that it was allocated on, which is its home until `uses` says otherwise.
     origin: ManuallyDrop<Stream>,
     /// Made at the first use that involves a second stream.
     uses: OnceLock<Box<Mutex<Uses>>>,
     /// Spares the host a second synchronize. Relaxed, as the borrow of the buffer orders it.
-    queued: AtomicU8,
+    queued: AtomicUsize,
 }
 
 enum Owner {
@@ -41,13 +41,15 @@ enum Owner {
 }
 
 impl Storage {
+    /// # Safety
+    ///
+    /// The pair must be what a heap has just lent on `stream`.
     #[inline(always)]
-    pub(crate) fn from_heap(heap: &HeapHandle, request: &Request, stream: &Stream) -> Result<Self> {
-        let (block, heap) = heap.lend(request, stream)?;
+    pub(crate) unsafe fn from_heap((block, heap): (Block, HeapRef), stream: &Stream) -> Self {
         // SAFETY: the copy is never dropped, and is used only while the block is out, for which
         // time the heap holds a counted handle to the same stream.
         let origin = ManuallyDrop::new(unsafe { std::ptr::read(stream) });
-        Ok(Self::announced(block, Owner::Heap(heap), origin))
+        Self::announced(block, Owner::Heap(heap), origin)
     }
 
     pub(crate) fn from_allocator(
@@ -87,7 +89,13 @@ impl Storage {
     #[inline(always)]
     fn new(block: Block, owner: Owner, origin: ManuallyDrop<Stream>) -> Self {
         // The memory's last user may still be at work on it.
-        Self { block, owner, origin, uses: OnceLock::new(), queued: AtomicU8::new(WRITES) }
+        Self {
+            block,
+            owner: ManuallyDrop::new(owner),
+            origin,
+            uses: OnceLock::new(),
+            queued: AtomicUsize::new(WRITES),
+        }
     }
 
     #[inline]
@@ -179,24 +187,30 @@ impl Storage {
     /// Frees the block. After this, whatever it returns, only the drop may follow.
     #[inline(always)]
     pub(super) fn free(&mut self) -> Result<()> {
-        match self.owner {
-            Owner::Heap(heap) if self.uses.get().is_none() => {
-                not_forked()?;
-                self.announce_free(&self.origin);
-                self.owner = Owner::Gone;
-                // SAFETY: the block is out of this heap on `origin`, and is not used again.
-                unsafe { heap.take_back_at_origin(&self.block) };
-                Ok(())
-            }
-            Owner::Gone => Ok(()),
-            _ => self.free_elsewhere(),
+        if self.free_at_origin() { Ok(()) } else { self.free_elsewhere() }
+    }
+
+    /// The warm way, for a heap's block that has met one stream. Says whether it applied.
+    #[inline(always)]
+    fn free_at_origin(&mut self) -> bool {
+        let Owner::Heap(heap) = *self.owner else { return false };
+        if self.uses.get().is_some() || fork::is_child() {
+            return false;
         }
+        self.announce_free(&self.origin);
+        self.owner = ManuallyDrop::new(Owner::Gone);
+        // SAFETY: the block is out of this heap on `origin`, and is not used again.
+        unsafe { heap.take_back_at_origin(&self.block) };
+        true
     }
 
     #[inline(never)]
     fn free_elsewhere(&mut self) -> Result<()> {
         // Whatever fails below, the owner is leaked with the block, which keeps the memory valid.
-        let owner = ManuallyDrop::new(mem::replace(&mut self.owner, Owner::Gone));
+        let owner = mem::replace(&mut self.owner, ManuallyDrop::new(Owner::Gone));
+        if matches!(*owner, Owner::Gone) {
+            return Ok(());
+        }
         let moved = crate::cleanup::twice(|| self.gather(&owner))?;
         let stream = moved.as_ref().unwrap_or(&self.origin);
         match &*owner {
@@ -251,10 +265,14 @@ impl Storage {
 impl Drop for Storage {
     #[inline(always)]
     fn drop(&mut self) {
-        #[cold]
-        fn leaked(error: gpu_core::Error) {
-            tracing::warn!(%error, "leaking a buffer");
+        #[inline(never)]
+        fn slowly(storage: &mut Storage) {
+            if let Err(error) = storage.free_elsewhere() {
+                tracing::warn!(%error, "leaking a buffer");
+            }
         }
-        self.free().unwrap_or_else(leaked);
+        if !self.free_at_origin() {
+            slowly(self);
+        }
     }
 }

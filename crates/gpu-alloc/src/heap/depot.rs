@@ -137,6 +137,7 @@ impl Depot {
                 // A raw stream between two bursts looks the same as a destroyed one. Keeping those
                 // with memory on its way back saves rebinding streams that take turns.
                 let resting = binding.transient && pending.iter_mut().any(|batch| own(&batch));
+                lane.settle();
                 lane.blocks == 0 && lane.arena.free_bytes() == 0 && !resting
             });
             if let Some(lane) = &gone {

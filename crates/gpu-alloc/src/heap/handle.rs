@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use gpu_core::sys::MemoryKind;
+use gpu_core::sys::{MemoryKind, fork};
 use gpu_core::{Device, Limit, Result, Stream};
 
 use super::backing::Backing;
@@ -39,23 +39,29 @@ impl HeapHandle {
     }
 
     /// Allocates. Until the block comes back, the heap stays alive and holds a handle to `stream`.
-    #[inline(always)]
     pub(crate) fn lend(&self, request: &Request, stream: &Stream) -> Result<(Block, HeapRef)> {
-        not_forked()?;
+        match self.lend_warm(request, stream) {
+            Some(lent) => Ok(lent),
+            None => Ok(self.issue(self.miss_on(request, stream)?, request, stream)),
+        }
+    }
+
+    /// As [`lend`](Self::lend), if the stream's own lane can serve at once.
+    #[inline(always)]
+    pub(crate) fn lend_warm(&self, request: &Request, stream: &Stream) -> Option<(Block, HeapRef)> {
+        if fork::is_child() {
+            return None;
+        }
         // A lane holds its stream, so a bound lane at this index can only be this stream's.
-        let index = stream.index();
-        let warm = self.lanes.slot(index).lock().as_deref_mut().and_then(|lane| {
-            lane.take(request.padded() as u64).inspect(|_| lane.count_in(request.bytes()))
-        });
-        let Placed { ticket, start } = match warm {
-            Some(placed) => placed,
-            None => self.miss_on(*request, stream)?,
-        };
-        let token = (index as u64) << 32 | u64::from(ticket.0);
-        Ok((
-            self.issuer.issue(request.place(start), request.bytes(), token),
-            HeapRef(NonNull::from(&*self.0)),
-        ))
+        let placed = self.lanes.slot(stream.index()).lock().as_deref_mut()?.take(request)?;
+        Some(self.issue(placed, request, stream))
+    }
+
+    #[inline(always)]
+    fn issue(&self, placed: Placed, request: &Request, stream: &Stream) -> (Block, HeapRef) {
+        let token = (stream.index() as u64) << 32 | u64::from(placed.ticket.0);
+        let block = self.issuer.issue(request.place(placed.start), request.bytes(), token);
+        (block, HeapRef(NonNull::from(&*self.0)))
     }
 }
 

@@ -10,6 +10,7 @@ use slab::Slab;
 use super::raw::RawBlocks;
 use super::shared::Shared;
 use super::windows::WindowUse;
+use crate::Request;
 use crate::placement::{Arena, Extent, NodeId};
 use crate::sync::Spin;
 
@@ -26,11 +27,21 @@ pub(super) struct Placed {
     pub(super) start: Address,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Recent {
+    len: u64,
+    start: Address,
+    node: NodeId,
+}
+
 /// All free memory here may be used by the lane's stream at once, and by no other.
 #[derive(Default)]
 #[repr(align(128))]
 pub(super) struct Lane {
     pub(super) arena: Arena,
+    /// The block freed last, still taken in the arena; a length of 0 is none. A request of the same
+    /// size gets it without a merge and a split, and anything else settles it first.
+    recent: Recent,
     /// The blocks that are seen through a window.
     stitched: Slab<(Vec<NodeId>, WindowUse)>,
     pub(super) live: usize,
@@ -48,13 +59,36 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    /// The quick search.
+    /// The warm path: a quick search, and the block is counted.
     #[inline(always)]
-    pub(super) fn take(&mut self, len: u64) -> Option<Placed> {
+    pub(super) fn take(&mut self, request: &Request) -> Option<Placed> {
         if self.look_again.load(Relaxed) {
             return None;
         }
-        self.arena.take(len).map(|(node, start)| Placed { ticket: Ticket(node), start })
+        let len = request.padded() as u64;
+        let (node, start) = if self.recent.len == len {
+            self.recent.len = 0;
+            (self.recent.node, self.recent.start)
+        } else {
+            self.take_from_arena(len)?
+        };
+        self.count_in(request.bytes());
+        Some(Placed { ticket: Ticket(node), start })
+    }
+
+    #[inline(never)]
+    fn take_from_arena(&mut self, len: u64) -> Option<(NodeId, Address)> {
+        self.settle();
+        self.arena.take(len)
+    }
+
+    /// Gives the block freed last to the arena, which is then the whole truth.
+    #[inline(always)]
+    pub(super) fn settle(&mut self) {
+        if self.recent.len != 0 {
+            self.recent.len = 0;
+            self.arena.free(self.recent.node);
+        }
     }
 
     /// The full search.
@@ -84,7 +118,9 @@ impl Lane {
     #[inline(always)]
     pub(super) fn free(&mut self, ticket: Ticket, bytes: usize) -> Option<Arc<Shared>> {
         if ticket.0 & STITCHED == 0 {
-            self.arena.free(ticket.0);
+            self.settle();
+            let Extent { start, len, .. } = self.arena.extent(ticket.0);
+            self.recent = Recent { len, start, node: ticket.0 };
         } else {
             self.free_stitched(ticket);
         }
@@ -141,25 +177,33 @@ type Slot = CachePadded<Spin<Option<Box<Lane>>>>;
 /// The lanes by stream index. Slots never move or go away, so finding one takes no lock.
 #[derive(Default)]
 pub(super) struct Lanes {
-    /// Each is twice as long as the one before.
+    first: [Slot; Self::FIRST],
+    /// Each is as long as all before it together.
     buckets: [OnceLock<Box<[Slot]>>; 32],
 }
 
 impl Lanes {
-    const FIRST: usize = 8;
+    const FIRST: usize = if cfg!(loom) { 4 } else { 32 };
 
     #[inline(always)]
     pub(super) fn slot(&self, index: usize) -> &Slot {
-        let position = index + Self::FIRST;
-        let len = 1 << position.ilog2();
-        let bucket = &self.buckets[(position.ilog2() - Self::FIRST.ilog2()) as usize % 32];
-        &bucket.get_or_init(|| (0..len).map(|_| Slot::default()).collect())[position - len]
+        self.first.get(index).unwrap_or_else(|| self.later_slot(index))
     }
 
-    /// Runs `work` on a lane that is known to be bound.
+    #[inline(never)]
+    fn later_slot(&self, index: usize) -> &Slot {
+        let len = 1 << index.ilog2();
+        let bucket = &self.buckets[index.ilog2() as usize % 32];
+        &bucket.get_or_init(|| (0..len).map(|_| Slot::default()).collect())[index - len]
+    }
+
+    /// Runs `work` on a settled lane. Only the depot may name one that is not bound yet.
     #[inline(always)]
     pub(super) fn with<T>(&self, index: usize, work: impl FnOnce(&mut Lane) -> T) -> T {
-        work(self.slot(index).lock().get_or_insert_with(unbound))
+        let mut slot = self.slot(index).lock();
+        let lane = slot.get_or_insert_with(unbound);
+        lane.settle();
+        work(lane)
     }
 }
 

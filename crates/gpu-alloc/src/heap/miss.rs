@@ -28,10 +28,10 @@ const GRACE: Duration = Duration::from_micros(30);
 
 impl Shared {
     #[inline(never)]
-    pub(super) fn miss_on(&self, request: Request, stream: &Stream) -> Result<Placed> {
+    pub(super) fn miss_on(&self, request: &Request, stream: &Stream) -> Result<Placed> {
         check_stream(&self.device, self.kind, stream)?;
         self.miss(
-            &request,
+            request,
             |depot| Stream::clone(&depot.bind(&self.lanes, stream).stream),
             |_, _| (),
         )

@@ -83,9 +83,8 @@ impl RawHeap {
         // SAFETY: the caller vouches for the stream.
         let id = unsafe { self.id(stream) }?;
         let warm = self.with_hinted(stream, id, |lane| {
-            let placed = (lane.raw.stream == Some((stream, id)))
-                .then(|| lane.take(request.padded() as u64))??;
-            lane.count_in(bytes);
+            lane.raw.stream.filter(|&own| own == (stream, id))?;
+            let placed = lane.take(&request)?;
             lane.raw.add(placed, bytes);
             Some(placed)
         });

@@ -30,15 +30,12 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub(super) fn new(start: u64, len: u64, region: u32, class: Class) -> Self {
-        Self { start, len, region, class, ..Self::default() }
-    }
-
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_free(&self) -> bool {
         self.class < EDGE
     }
 
+    #[inline(always)]
     pub(super) fn extent(&self) -> Extent {
         Extent { start: self.start, len: self.len, region: self.region }
     }
@@ -76,13 +73,14 @@ impl Arena {
         self.free_bytes
     }
 
+    #[inline(always)]
     pub(crate) fn extent(&self, id: NodeId) -> Extent {
         self.node(id).extent()
     }
 
     /// Takes `len` bytes in constant time, and returns the node and its address. It may overlook a
     /// free node that is within 3% of `len`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, len: u64) -> Option<(NodeId, u64)> {
         let id = self.find_within(len, QUICK_SEARCH)?;
         Some(self.take_front(id, len))
@@ -93,7 +91,7 @@ impl Arena {
         self.find_within(len, QUICK_SEARCH).or_else(|| self.find_within(len, usize::MAX))
     }
 
-    #[inline]
+    #[inline(always)]
     fn find_within(&self, len: u64, tries: usize) -> Option<NodeId> {
         let class = class_of(len);
         let mut id = self.classes.head(class);
@@ -109,20 +107,23 @@ impl Arena {
     }
 
     /// Takes the first `len` bytes of a free node. What is left of it stays node `id`.
-    #[inline]
+    ///
+    /// Here and in `free`, fields are read and written one by one: a wide load of what narrow stores
+    /// have just written stalls the processor.
+    #[inline(always)]
     pub(crate) fn take_front(&mut self, id: NodeId, len: u64) -> (NodeId, u64) {
-        let node = *self.node(id);
+        let &Node { start, len: whole, before, region, .. } = self.node(id);
         self.free_bytes -= len;
-        if node.len == len {
+        if whole == len {
             self.unlist(id);
             self.node_mut(id).class = TAKEN;
-            return (id, node.start);
+            return (id, start);
         }
-        let taken = self.add(Node { len, after: id, class: TAKEN, ..node });
-        self.node_mut(node.before).after = taken;
-        self.node_mut(id).before = taken;
-        self.resize(id, node.start + len, node.len - len);
-        (taken, node.start)
+        let taken = self.add(start, len, region, TAKEN);
+        self.link(before, taken);
+        self.link(taken, id);
+        self.resize(id, start + len, whole - len);
+        (taken, start)
     }
 
     /// Takes `part` from anywhere in a free node. Whatever lies after it stays node `id`.
@@ -137,21 +138,23 @@ impl Arena {
     }
 
     /// Frees a taken node.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn free(&mut self, id: NodeId) {
-        let Node { start, len, before, after, .. } = *self.node(id);
-        let (left, right) = (*self.node(before), *self.node(after));
+        let &Node { start, len, before, after, .. } = self.node(id);
         self.free_bytes += len;
-        match (left.is_free(), right.is_free()) {
+        let (left, right) = (self.node(before), self.node(after));
+        let (merged, start, len) = match (left.is_free(), right.is_free()) {
             (false, false) => return self.list(id, class_of(len)),
-            (false, true) => self.resize(after, start, len + right.len),
-            (true, false) => self.resize(before, left.start, left.len + len),
+            (false, true) => (after, start, len + right.len),
+            (true, false) => (before, left.start, left.len + len),
             (true, true) => {
+                let merged = (before, left.start, left.len + len + right.len);
                 self.unlist(after);
                 self.remove(after);
-                self.resize(before, left.start, left.len + len + right.len);
+                merged
             }
-        }
+        };
+        self.resize(merged, start, len);
         self.remove(id);
     }
 
@@ -169,24 +172,26 @@ impl Arena {
             .filter(move |(extent, _)| extent.len >= len)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn node(&self, id: NodeId) -> &Node {
         &self.nodes[id as usize]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn node_mut(&mut self, id: NodeId) -> &mut Node {
         &mut self.nodes[id as usize]
     }
 
-    /// Stores a node, without telling its neighbours.
-    #[inline]
-    pub(super) fn add(&mut self, node: Node) -> NodeId {
+    /// Makes a node, which the caller must link to its neighbours.
+    #[inline(always)]
+    pub(super) fn add(&mut self, start: u64, len: u64, region: u32, class: Class) -> NodeId {
         if self.unused == 0 {
             self.add_unused();
         }
         let id = self.unused;
-        self.unused = std::mem::replace(self.node_mut(id), node).next;
+        let node = self.node_mut(id);
+        (node.start, node.len, node.region, node.class) = (start, len, region, class);
+        self.unused = node.next;
         id
     }
 
@@ -197,7 +202,7 @@ impl Arena {
     }
 
     /// Drops a node that is in no free list, and joins its neighbours.
-    #[inline]
+    #[inline(always)]
     pub(super) fn remove(&mut self, id: NodeId) {
         let unused = std::mem::replace(&mut self.unused, id);
         let node = self.node_mut(id);
@@ -206,14 +211,14 @@ impl Arena {
         self.link(before, after);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn link(&mut self, before: NodeId, after: NodeId) {
         self.node_mut(before).after = after;
         self.node_mut(after).before = before;
     }
 
     /// Moves the ends of a free node.
-    #[inline]
+    #[inline(always)]
     fn resize(&mut self, id: NodeId, start: u64, len: u64) {
         let node = self.node_mut(id);
         (node.start, node.len) = (start, len);
@@ -224,7 +229,7 @@ impl Arena {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn list(&mut self, id: NodeId, class: Class) {
         let next = self.classes.push(class, id);
         self.node_mut(next).previous = id;
@@ -232,9 +237,9 @@ impl Arena {
         (node.class, node.previous, node.next) = (class, 0, next);
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlist(&mut self, id: NodeId) {
-        let Node { previous, next, class, .. } = *self.node(id);
+        let &Node { previous, next, class, .. } = self.node(id);
         self.node_mut(next).previous = previous;
         if previous == 0 {
             self.classes.pop(class, next);

@@ -7,7 +7,7 @@ impl Arena {
     /// Adds free addresses, which merge with any that they touch.
     pub(crate) fn insert(&mut self, extent: Extent) {
         let Extent { start, len, region } = extent;
-        let id = self.add(Node::new(start, len, region, TAKEN));
+        let id = self.add(start, len, region, TAKEN);
         let touches = |arena: &Self, edge: &NodeId| arena.node(*edge).region == region;
 
         let before = match self.ends.get(&start).copied().filter(|edge| touches(self, edge)) {
@@ -114,13 +114,15 @@ impl Arena {
     }
 
     fn add_start(&mut self, address: u64, region: u32) -> NodeId {
-        let edge = self.add(Node::new(address, 0, region, EDGE));
+        let edge = self.add(address, 0, region, EDGE);
+        self.node_mut(edge).before = 0;
         self.starts.insert(address, edge);
         edge
     }
 
     fn add_end(&mut self, address: u64, region: u32) -> NodeId {
-        let edge = self.add(Node::new(address, 0, region, EDGE));
+        let edge = self.add(address, 0, region, EDGE);
+        self.node_mut(edge).after = 0;
         self.ends.insert(address, edge);
         edge
     }
