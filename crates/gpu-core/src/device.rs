@@ -1,11 +1,13 @@
 //! One GPU.
 
+use std::any::Any;
 use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 
 use gpu_sys::{Annotation, ComputeCapability, Cuda, Driver, Properties, RawContext, fork};
 
+use crate::attached::Attached;
 use crate::{Error, Result};
 
 thread_local! {
@@ -37,6 +39,8 @@ pub struct MemoryInfo {
 pub struct Device(Arc<Inner>);
 
 struct Inner {
+    /// First, so that it goes before the driver.
+    attached: Arc<Attached>,
     driver: Arc<dyn Driver>,
     ordinal: u32,
     annotated: bool,
@@ -70,7 +74,8 @@ impl Device {
         let properties = driver.properties(ordinal)?;
         tracing::debug!(driver = driver.name(), ordinal, name = properties.name, "opened a device");
         let annotated = driver.wants_annotations();
-        Ok(Self(Arc::new(Inner { driver, ordinal, annotated, properties })))
+        let attached = Attached::of(&driver, ordinal);
+        Ok(Self(Arc::new(Inner { attached, driver, ordinal, annotated, properties })))
     }
 
     /// Opens the devices of `driver` that have compute capability `minimum` or later.
@@ -133,6 +138,33 @@ impl Device {
         if self.0.annotated && !fork::is_child() {
             self.0.driver.annotate(annotation());
         }
+    }
+
+    /// This GPU's one value of type `T`, which all its handles share and the last of them drops.
+    /// Libraries keep their state for a device here, under a type of their own.
+    ///
+    /// The first call runs `make`. That gets a handle which the value may keep without keeping
+    /// itself alive; it equals this one, but does not see what is attached.
+    ///
+    /// ```
+    /// # use gpu_core::Device;
+    /// # let sim = gpu_sim::Sim::new();
+    /// # let open = || Device::with_driver(sim.clone(), 0);
+    /// struct Name(&'static str);
+    ///
+    /// let (one, other) = (open()?, open()?);
+    /// one.attached(|_| Name("first"))?;
+    /// assert_eq!(other.attached(|_| Name("second"))?.0, "first");
+    /// drop((one, other));
+    /// assert_eq!(open()?.attached(|_| Name("third"))?.0, "third");
+    /// # Ok::<(), gpu_core::Error>(())
+    /// ```
+    pub fn attached<T: Any + Send + Sync>(&self, make: impl FnOnce(Self) -> T) -> Result<Arc<T>> {
+        not_forked()?;
+        Ok(self.0.attached.get_or_make(|| {
+            let (driver, properties) = (self.0.driver.clone(), self.0.properties.clone());
+            make(Self(Arc::new(Inner { attached: Arc::default(), driver, properties, ..*self.0 })))
+        }))
     }
 
     /// Fails unless `other` has the same driver. `what` names the thing that lives on `self`.

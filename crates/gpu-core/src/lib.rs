@@ -21,6 +21,7 @@
 //! ```
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod attached;
 mod byte_size;
 mod device;
 mod error;

@@ -67,6 +67,14 @@ calls! {
     PoolFree "pool_free" "cuMemFreeAsync";
     PoolTrim "pool_trim" "cuMemPoolTrimTo";
     PoolUsage "pool_usage" "cuMemPoolGetAttribute";
+    Copy2d "copy_2d" "cuMemcpy2DAsync_v2";
+    CopyBatch "copy_batch" "cuMemcpyBatchAsync";
+    FillPattern "fill_pattern" "cuMemsetD32Async";
+    HostRegister "host_register" "cuMemHostRegister_v2";
+    HostUnregister "host_unregister" "cuMemHostUnregister";
+    PeerPossible "peer_possible" "cuDeviceCanAccessPeer";
+    PeerEnable "peer_enable" "cuCtxEnablePeerAccess";
+    PoolGrantAccess "pool_grant_access" "cuMemPoolSetAccess";
     PageGranularity "page_granularity" "cuMemGetAllocationGranularity";
     Reserve "reserve" "cuMemAddressReserve";
     Unreserve "unreserve" "cuMemAddressFree";

@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 
 use gpu_sys::{
     Address, Advice, Annotation, Driver, DriverResult, EventFlags, HostFunction, LaunchShape,
-    Location, MemoryKind, PoolUsage, Properties, RawContext, RawEvent, RawFunction, RawModule,
-    RawPage, RawPool, RawStream, Version,
+    Location, MemoryKind, Pitched, PoolUsage, Properties, RawContext, RawEvent, RawFunction,
+    RawModule, RawPage, RawPool, RawStream, Version,
 };
 
 use crate::Sim;
@@ -324,6 +324,69 @@ unsafe impl Driver for Sim {
 
     unsafe fn pool_usage(&self, device: u32, pool: RawPool) -> DriverResult<PoolUsage> {
         self.engine.call(Call::PoolUsage, device, |state| state.pool_usage(pool))
+    }
+
+    unsafe fn copy_2d(
+        &self,
+        device: u32,
+        to: Pitched,
+        from: Pitched,
+        width: usize,
+        rows: usize,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        self.on_stream(Call::Copy2d, device, stream, |s, id| s.copy_2d(id, to, from, width, rows))
+    }
+
+    unsafe fn copy_batch(
+        &self,
+        device: u32,
+        to: &[Address],
+        from: &[Address],
+        bytes: &[usize],
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        self.on_stream(Call::CopyBatch, device, stream, |s, id| s.copy_batch(id, to, from, bytes))
+    }
+
+    unsafe fn fill_pattern(
+        &self,
+        device: u32,
+        to: Address,
+        pattern: &[u8],
+        count: usize,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        self.on_stream(Call::FillPattern, device, stream, |s, id| {
+            s.fill_pattern(id, to, pattern, count)
+        })
+    }
+
+    unsafe fn host_register(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+    ) -> DriverResult<()> {
+        self.engine
+            .call(Call::HostRegister, device, |s| s.host_register(device, address, bytes as u64))
+    }
+
+    unsafe fn host_unregister(&self, device: u32, address: Address) -> DriverResult<()> {
+        let excuse = |state: &mut State| state.forget_registration(address);
+        self.engine.release(Call::HostUnregister, device, excuse, |s| s.host_unregister(address))
+    }
+
+    fn peer_possible(&self, device: u32, peer: u32) -> DriverResult<bool> {
+        self.engine.call(Call::PeerPossible, device, |state| state.peer_possible(device, peer))
+    }
+
+    fn peer_enable(&self, device: u32, peer: u32) -> DriverResult<()> {
+        self.engine.call(Call::PeerEnable, device, |state| state.peer_enable(device, peer))
+    }
+
+    unsafe fn pool_grant_access(&self, device: u32, pool: RawPool) -> DriverResult<()> {
+        self.engine.call(Call::PoolGrantAccess, device, |state| state.pool_grant(device, pool))
     }
 
     fn page_granularity(&self, device: u32) -> DriverResult<usize> {

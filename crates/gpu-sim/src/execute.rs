@@ -42,9 +42,10 @@ pub(crate) struct HostCall {
 unsafe impl Send for HostCall {}
 
 pub(crate) enum Action {
-    /// From the first extent to the second.
+    /// From the first extent of each pair to the second.
     Copy,
     Fill(u8),
+    Pattern([u8; 4]),
     Host(HostCall, Clock),
     Kernel(Body, String, Site),
     /// Takes its turn and changes no byte.
@@ -93,7 +94,13 @@ impl Engine {
         }
         let valid = verdict == Verdict::Run && state.may_touch(stream.device, &extents);
         match action {
-            Action::Copy if valid => state.memory.contents.copy(&extents[0], &extents[1]),
+            Action::Copy if valid => {
+                extents.chunks(2).for_each(|pair| state.memory.contents.copy(&pair[0], &pair[1]));
+            }
+            Action::Pattern(word) if valid => {
+                let bytes = extents[0].access.bytes as usize;
+                state.memory.contents.write(&extents[0], &word.repeat(bytes.div_ceil(4)));
+            }
             Action::Fill(value) if valid => state.memory.contents.fill(&extents[0], value),
             Action::Host(call, clock) if valid => {
                 // The function may tell other threads that the work before it is done.

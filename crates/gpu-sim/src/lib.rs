@@ -44,6 +44,7 @@ mod site;
 mod state;
 mod stream;
 mod submit;
+mod transfer;
 
 pub use builder::{Builder, Capability};
 pub use gpu_sys::{

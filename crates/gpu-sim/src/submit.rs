@@ -89,7 +89,7 @@ impl State {
     }
 
     /// Work whose addresses the driver checks in the call.
-    fn transfer(
+    pub(crate) fn transfer(
         &mut self,
         stream: StreamId,
         name: &'static str,

@@ -5,8 +5,8 @@ use std::fmt;
 use std::ops::{BitOr, RangeInclusive};
 
 use crate::{
-    Address, Annotation, DriverError, DriverResult, LaunchShape, Properties, RawContext, RawEvent,
-    RawFunction, RawModule, RawPage, RawPool, RawStream, Version,
+    Address, Annotation, DriverError, DriverResult, LaunchShape, Pitched, Properties, RawContext,
+    RawEvent, RawFunction, RawModule, RawPage, RawPool, RawStream, Version,
 };
 
 /// Where memory lives.
@@ -320,6 +320,69 @@ pub unsafe trait Driver: Send + Sync + 'static {
     /// `cuMemPoolGetAttribute`.
     unsafe fn pool_usage(&self, device: u32, pool: RawPool) -> DriverResult<PoolUsage> {
         Err(DriverError::unsupported("cuMemPoolGetAttribute"))
+    }
+
+    /// `cuMemcpy2DAsync`: `rows` rows of `width` bytes. Each pitch is from `width` to 2³¹ − 1.
+    unsafe fn copy_2d(
+        &self,
+        device: u32,
+        to: Pitched,
+        from: Pitched,
+        width: usize,
+        rows: usize,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemcpy2DAsync"))
+    }
+    /// `cuMemcpyBatchAsync` (CUDA 12.8): one copy for each index of the three slices, in no order
+    /// among themselves. Nothing may be empty, and the stream may not be the legacy one.
+    unsafe fn copy_batch(
+        &self,
+        device: u32,
+        to: &[Address],
+        from: &[Address],
+        bytes: &[usize],
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemcpyBatchAsync"))
+    }
+    /// `cuMemsetD16Async` or `cuMemsetD32Async`: `count` times a `pattern` of 2 or 4 bytes, from an
+    /// address that is a multiple of its length.
+    unsafe fn fill_pattern(
+        &self,
+        device: u32,
+        to: Address,
+        pattern: &[u8],
+        count: usize,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemsetD32Async"))
+    }
+    /// `cuMemHostRegister` (portable and mapped): pins the caller's own memory, which must stay valid
+    /// until it is unregistered. "Not supported" where the device would see it at another address.
+    unsafe fn host_register(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemHostRegister"))
+    }
+    /// `cuMemHostUnregister`.
+    unsafe fn host_unregister(&self, device: u32, address: Address) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemHostUnregister"))
+    }
+    /// `cuDeviceCanAccessPeer`: whether `device` could reach the memory of `peer`.
+    fn peer_possible(&self, device: u32, peer: u32) -> DriverResult<bool> {
+        Ok(false)
+    }
+    /// `cuCtxEnablePeerAccess`: lets `device` reach the plain allocations of `peer`.
+    fn peer_enable(&self, device: u32, peer: u32) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuCtxEnablePeerAccess"))
+    }
+    /// `cuMemPoolSetAccess`: lets `device` read and write the memory of another device's pool.
+    unsafe fn pool_grant_access(&self, device: u32, pool: RawPool) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemPoolSetAccess"))
     }
 
     /// `cuMemGetAllocationGranularity`: what the sizes and addresses below are multiples of.

@@ -23,6 +23,7 @@ mod launch;
 mod library;
 #[cfg(feature = "nvtx")]
 pub mod nvtx;
+mod pitched;
 mod properties;
 mod search;
 mod status;
@@ -35,5 +36,6 @@ pub use handle::{
 };
 pub use launch::LaunchShape;
 pub use library::{Attempt, Library, LibrarySpec, LoadError};
+pub use pitched::Pitched;
 pub use properties::{ComputeCapability, Properties, Version};
 pub use status::{DriverError, DriverResult, Status};

@@ -77,6 +77,8 @@ pub struct Properties {
     pub maps_host_memory: bool,
     /// Kernels can use ordinary pageable host memory.
     pub pageable_memory_access: bool,
+    /// It does so through the host's own page tables, at the speed of pinned memory.
+    pub host_page_tables: bool,
     /// Managed memory can be allocated.
     pub managed_memory: bool,
     /// The host may touch managed memory while a kernel runs.

@@ -137,6 +137,15 @@ macro_rules! view {
                 self.span.slice::<T>(self.len, range).map(Self::new)
             }
 
+            /// Itself, if `L` is its kind. This lets generic code do what only some kinds can.
+            #[inline]
+            pub fn of_kind<L: Kind>(self) -> Result<$name<'a, T, L>> {
+                if K::KIND != L::KIND {
+                    return Err(Error::WrongKind { expected: L::KIND, found: K::KIND });
+                }
+                Ok($name::new((self.span, self.len)))
+            }
+
             /// The same bytes as elements of another type, which must be whole and aligned.
             pub fn cast<U: Pod>(self) -> Result<$name<'a, U, K>> {
                 Ok($name::new((self.span, cast_len::<U>(self.span)?)))

@@ -7,6 +7,7 @@ use gpu_core::{Device, Result};
 
 use super::pages::Page;
 use crate::cleanup::or_leak;
+use crate::peers::Peers;
 
 pub(super) struct Mapper {
     device: Device,
@@ -56,7 +57,10 @@ impl Mapper {
                 mapped += page.len;
             }
             // SAFETY: these are the mappings just made.
-            Ok(unsafe { device.driver()?.grant_access(ordinal, start, mapped as usize) }?)
+            unsafe { device.driver()?.grant_access(ordinal, start, mapped as usize) }?;
+            let lengths = pages.iter().map(|page| page.len);
+            // SAFETY: they are live, and `unmap` below is what ends them.
+            unsafe { Peers::of(device)?.add_pages(device, start, lengths) }
         };
         let result = map_all();
         if result.is_ok() {
@@ -72,7 +76,9 @@ impl Mapper {
     ///
     /// The range must be whole mappings that no queued or future work uses.
     pub(super) unsafe fn unmap(&self, start: Address, len: u64) -> Result<()> {
-        // SAFETY: as the caller promises.
-        Ok(unsafe { self.device.driver()?.unmap(self.device.ordinal(), start, len as usize) }?)
+        Peers::of(&self.device)?.unmap(start, len, || {
+            // SAFETY: as the caller promises.
+            Ok(unsafe { self.device.driver()?.unmap(self.device.ordinal(), start, len as usize) }?)
+        })
     }
 }

@@ -7,6 +7,7 @@ use gpu_core::{Device, Error, Limit, Result, Stream};
 
 use crate::allocator::{is_exhausted, out_of_memory};
 use crate::memory::stands_for_memory;
+use crate::peers::Peers;
 use crate::sync::atomic::{AtomicUsize, Ordering};
 use crate::{Allocator, Block, Issuer, Memory, Rejected, Request, Usage};
 
@@ -37,6 +38,8 @@ impl DriverPool {
             live: AtomicUsize::new(0),
             blocks: AtomicUsize::new(0),
         });
+        // SAFETY: the pool is this device's, and its drop strikes it off first.
+        unsafe { Peers::of(device)?.add_pool(device, pool.raw) }?;
         let memory = Memory::of(pool.clone());
         let this = Self {
             memory: limit.map_or_else(|| memory.clone(), |limit| memory.limited(limit)),
@@ -129,6 +132,7 @@ unsafe impl Allocator for Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         let destroy = || -> Result<()> {
+            Peers::of(&self.device)?.remove_pool(self.raw)?;
             // SAFETY: this is the pool's last use. The driver keeps it for any block still out.
             Ok(unsafe { self.device.driver()?.pool_destroy(self.device.ordinal(), self.raw) }?)
         };

@@ -50,8 +50,8 @@ impl State {
         let actor = self.actor(self.call.method(), stream);
         let clock = stream.map(|stream| self.marker(stream).clock).unwrap_or_default();
         let region = self.memory.regions.get_mut(&address).filter(|region| {
-            let mapping = matches!(region.source, Source::Mapping(..));
-            !mapping && region.kind() == kind && region.freed.is_none()
+            let allocated = !matches!(region.source, Source::Mapping(..) | Source::Registered);
+            allocated && region.kind() == kind && region.freed.is_none()
         });
         let Some(region) = region else {
             let what = format!("allocation of {kind} memory");

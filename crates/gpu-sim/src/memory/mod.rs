@@ -9,9 +9,10 @@ mod contents;
 mod host;
 mod paging;
 mod pool;
+mod sharing;
 mod translate;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use gpu_sys::{Address, MemoryKind, Properties, RawPage, RawPool, Status};
 
@@ -33,6 +34,8 @@ const HOST_BYTES: u64 = 1 << 40;
 enum Source {
     Device,
     Host(MemoryKind, HostMemory),
+    /// The program's own memory, pinned.
+    Registered,
     Pool(RawPool),
     /// With the devices that were granted access.
     Mapping(RawPage, Vec<u32>),
@@ -54,7 +57,11 @@ impl Region {
     }
 
     fn kind(&self) -> MemoryKind {
-        if let Source::Host(kind, _) = self.source { kind } else { MemoryKind::Device }
+        match self.source {
+            Source::Host(kind, _) => kind,
+            Source::Registered => MemoryKind::Pinned,
+            _ => MemoryKind::Device,
+        }
     }
 }
 
@@ -86,6 +93,10 @@ pub(crate) struct Memory {
     pub(crate) contents: Contents,
     pub(crate) pools: pool::Pools,
     paging: paging::Paging,
+    /// Each device, with another whose plain allocations it can reach.
+    peers: BTreeSet<(u32, u32)>,
+    /// Each device, with another's pool that it can reach.
+    pool_peers: BTreeSet<(u32, RawPool)>,
 }
 
 impl Memory {
@@ -101,6 +112,8 @@ impl Memory {
             contents: Contents::default(),
             pools: pool::Pools::default(),
             paging: paging::Paging::default(),
+            peers: BTreeSet::new(),
+            pool_peers: BTreeSet::new(),
         }
     }
 

@@ -152,6 +152,10 @@ impl State {
         Ok(())
     }
 
+    pub(super) fn pool_device(&mut self, handle: RawPool) -> Outcome<u32> {
+        self.pool(handle).map(|pool| pool.device)
+    }
+
     fn pool(&mut self, handle: RawPool) -> Outcome<&mut Pool> {
         if self.memory.pools.all.get(&handle).is_none_or(|pool| pool.destroyed) {
             return Err(self.not_live("pool", handle.0 as u64, Status::INVALID_VALUE));

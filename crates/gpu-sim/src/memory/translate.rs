@@ -64,7 +64,7 @@ impl Memory {
                 let summary = format!("the allocation at {start:#x} has been freed");
                 return Err(Report::new(ReportKind::UseAfterFree, summary).with("the free", site));
             }
-            if let Some(why) = refusal(region, reach) {
+            if let Some(why) = refusal(self, region, reach) {
                 return Err(Report::new(ReportKind::OutOfBounds, format!("{at:#x} is {why}")));
             }
             let (offset, backing) = (at - start, region.physical);
@@ -111,17 +111,22 @@ impl Memory {
 }
 
 /// Why `reach` cannot use `region`.
-fn refusal(region: &Region, reach: Reach) -> Option<&'static str> {
+fn refusal(memory: &Memory, region: &Region, reach: Reach) -> Option<&'static str> {
     let ungranted = "mapped, but the device has not been granted access";
     match (&region.source, reach) {
-        (Source::Host(..), _) | (_, Reach::Block) => None,
+        (Source::Host(..) | Source::Registered, _) | (_, Reach::Block) => None,
         (_, Reach::Host) => Some("device memory, which the host cannot reach"),
         (Source::Mapping(_, granted), Reach::Kernel { device, .. }) => {
             (!granted.contains(&device)).then_some(ungranted)
         }
         (Source::Mapping(_, granted), _) => granted.is_empty().then_some(ungranted),
-        (_, Reach::Kernel { device, .. }) => {
-            (region.device != device).then_some("memory of another device, with no peer access")
+        (source, Reach::Kernel { device, .. }) => {
+            let open = match *source {
+                Source::Pool(pool) => memory.pool_peers.contains(&(device, pool)),
+                _ => memory.peers.contains(&(device, region.device)),
+            };
+            (region.device != device && !open)
+                .then_some("memory of another device, with no peer access")
         }
         _ => None,
     }

@@ -11,11 +11,12 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUmem_advise::*, CUmemPool_attribute::*};
 
+use super::location::{device_location, page_properties, read_write};
 use super::{Cuda, call};
 use crate::{
     Address, Advice, Driver, DriverResult, EventFlags, HostFunction, LaunchShape, Location,
-    MemoryKind, PoolUsage, Properties, RawContext, RawEvent, RawFunction, RawModule, RawPage,
-    RawPool, RawStream, Status, Version,
+    MemoryKind, Pitched, PoolUsage, Properties, RawContext, RawEvent, RawFunction, RawModule,
+    RawPage, RawPool, RawStream, Status, Version,
 };
 
 /// Makes the call in the device's context. With `=> name = initial`, returns that out-parameter.
@@ -34,31 +35,6 @@ fn ready(result: DriverResult<()>) -> DriverResult<bool> {
     match result {
         Err(error) if error.status == Status::NOT_READY => Ok(false),
         result => result.map(|()| true),
-    }
-}
-
-/// Built from its bits, because the fields' names differ between cudarc's version features.
-fn device_location(device: u32) -> sys::CUmemLocation {
-    let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32;
-    // SAFETY: in every version it is a valid type followed by four bytes that hold the ordinal.
-    unsafe { std::mem::transmute([kind, device]) }
-}
-
-fn page_properties(device: u32) -> sys::CUmemAllocationProp {
-    sys::CUmemAllocationProp {
-        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        location: device_location(device),
-        // SAFETY: zero is valid, and the default, for every field.
-        ..unsafe { std::mem::zeroed() }
-    }
-}
-
-impl Cuda {
-    fn location(&self, location: Location) -> DriverResult<sys::CUdevice> {
-        match location {
-            Location::Host => Ok(-1),
-            Location::Device(ordinal) => self.device(ordinal),
-        }
     }
 }
 
@@ -388,6 +364,79 @@ unsafe impl Driver for Cuda {
         })
     }
 
+    unsafe fn copy_2d(
+        &self,
+        device: u32,
+        to: Pitched,
+        from: Pitched,
+        width: usize,
+        rows: usize,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        let copy = super::transfer::describe_2d(to, from, width, rows);
+        within!(self, device, cuMemcpy2DAsync_v2(&copy, stream.into()))
+    }
+
+    unsafe fn copy_batch(
+        &self,
+        device: u32,
+        to: &[Address],
+        from: &[Address],
+        bytes: &[usize],
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        unsafe { self.batch(device, to, from, bytes, stream) }
+    }
+
+    unsafe fn fill_pattern(
+        &self,
+        device: u32,
+        to: Address,
+        pattern: &[u8],
+        count: usize,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        match *pattern {
+            [a, b] => {
+                let value = u16::from_ne_bytes([a, b]);
+                within!(self, device, cuMemsetD16Async(to, value, count, stream.into()))
+            }
+            [a, b, c, d] => {
+                let value = u32::from_ne_bytes([a, b, c, d]);
+                within!(self, device, cuMemsetD32Async(to, value, count, stream.into()))
+            }
+            _ => Status::INVALID_VALUE.check("cuMemsetD32Async"),
+        }
+    }
+
+    unsafe fn host_register(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+    ) -> DriverResult<()> {
+        unsafe { self.register(device, address, bytes) }
+    }
+
+    unsafe fn host_unregister(&self, device: u32, address: Address) -> DriverResult<()> {
+        within!(self, device, cuMemHostUnregister(address as *mut c_void))
+    }
+
+    fn peer_possible(&self, device: u32, peer: u32) -> DriverResult<bool> {
+        let (device, peer, mut possible) = (self.device(device)?, self.device(peer)?, 0);
+        unsafe { call!(self.api, cuDeviceCanAccessPeer(&mut possible, device, peer)) }?;
+        Ok(possible != 0)
+    }
+
+    fn peer_enable(&self, device: u32, peer: u32) -> DriverResult<()> {
+        let peer = self.primary(peer)?;
+        within!(self, device, cuCtxEnablePeerAccess(peer, 0))
+    }
+
+    unsafe fn pool_grant_access(&self, device: u32, pool: RawPool) -> DriverResult<()> {
+        within!(self, device, cuMemPoolSetAccess(pool.into(), &read_write(device), 1))
+    }
+
     fn page_granularity(&self, device: u32) -> DriverResult<usize> {
         let which = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
         within!(self, device, cuMemGetAllocationGranularity(&mut bytes, &page_properties(device), which) => bytes = 0)
@@ -420,11 +469,7 @@ unsafe impl Driver for Cuda {
     }
 
     unsafe fn grant_access(&self, device: u32, address: Address, bytes: usize) -> DriverResult<()> {
-        let access = sys::CUmemAccessDesc {
-            location: device_location(device),
-            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        };
-        within!(self, device, cuMemSetAccess(address, bytes, &access, 1))
+        within!(self, device, cuMemSetAccess(address, bytes, &read_write(device), 1))
     }
 
     unsafe fn unmap(&self, device: u32, address: Address, bytes: usize) -> DriverResult<()> {

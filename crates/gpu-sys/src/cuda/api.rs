@@ -9,6 +9,7 @@ use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 
 use cudarc::driver::sys::{self, *};
 
+use super::transfer::CopyAttributes;
 use crate::{Library, Status};
 
 /// Calls an entry point and turns its status into a `Result`. A missing one is "not supported".
@@ -99,6 +100,16 @@ entry_points! {
         cuMemcpyAsync(CUdeviceptr, CUdeviceptr, usize, CUstream);
         cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
 
+        cuMemcpy2DAsync_v2(*const CUDA_MEMCPY2D, CUstream);
+        cuMemsetD16Async(CUdeviceptr, u16, usize, CUstream);
+        cuMemsetD32Async(CUdeviceptr, c_uint, usize, CUstream);
+        cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+        cuMemHostGetDevicePointer_v2(*mut CUdeviceptr, *mut c_void, c_uint);
+        cuMemHostUnregister(*mut c_void);
+        cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
+        cuCtxEnablePeerAccess(CUcontext, c_uint);
+        cuMemPoolSetAccess(CUmemoryPool, *const CUmemAccessDesc, usize);
+
         cuModuleLoadDataEx(*mut CUmodule, *const c_void, c_uint, *mut CUjit_option, *mut *mut c_void);
         cuModuleUnload(CUmodule);
         cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
@@ -128,6 +139,8 @@ entry_points! {
         cuStreamGetId(CUstream, *mut c_ulonglong);
         cuCtxRecordEvent(CUcontext, CUevent);
         cuEventElapsedTime(*mut f32, CUevent, CUevent);
+        cuMemcpyBatchAsync(*const CUdeviceptr, *const CUdeviceptr, *const usize, usize, *const CopyAttributes, *const usize, usize, *mut usize, CUstream);
+        cuMemcpyBatchAsync_v2(*const CUdeviceptr, *const CUdeviceptr, *const usize, usize, *const CopyAttributes, *const usize, usize, CUstream);
         cuMemAdvise(CUdeviceptr, usize, CUmem_advise, CUdevice);
         cuMemPrefetchAsync(CUdeviceptr, usize, CUdevice, CUstream);
     }

@@ -2,8 +2,10 @@
 
 mod adapter;
 mod api;
+mod location;
 mod module;
 mod properties;
+mod transfer;
 
 use std::fmt;
 use std::path::Path;

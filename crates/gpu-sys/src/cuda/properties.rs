@@ -52,6 +52,9 @@ impl Cuda {
             integrated: flag(CU_DEVICE_ATTRIBUTE_INTEGRATED)?,
             maps_host_memory: flag(CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY)?,
             pageable_memory_access: flag(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)?,
+            host_page_tables: flag(
+                CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
+            )?,
             managed_memory: flag(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)?,
             concurrent_managed_access: flag(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)?,
             virtual_memory: self.api.cuMemCreate.is_some()

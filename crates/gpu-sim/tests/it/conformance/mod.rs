@@ -36,6 +36,7 @@ mod modules;
 mod paging;
 mod pools;
 mod streams;
+mod transfers;
 
 fn on_sim(name: &str, devices: u32, case: fn(&Rig) -> Outcome) {
     for schedule in (0..4).map(Schedule::Seeded).chain([Schedule::Background]) {

@@ -1,0 +1,131 @@
+//! Opening a device's memory to other devices.
+//!
+//! The driver's peer access covers plain allocations only. Mapped pages and pools each need a grant
+//! of their own, so they are listed here, with the devices that every new one must be opened to.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use gpu_core::sys::{Address, RawPool, Status};
+use gpu_core::{Device, Error, Result};
+
+use crate::sync::not_forked;
+
+/// Lets kernels and copies of `user` reach all memory that this crate has allocated on `owner`, and
+/// all that it will, for as long as `owner` stays open. It holds one way only, and repeating it
+/// does no harm. Gives [`Error::Unsupported`] where no link joins the two.
+pub fn allow_peer_access(user: &Device, owner: &Device) -> Result<()> {
+    owner.expect_same_driver(user, "device")?;
+    if has_peer_access(user, owner) {
+        return Ok(());
+    }
+    let (ordinal, peer) = (user.ordinal(), owner.ordinal());
+    if !user.driver()?.peer_possible(ordinal, peer)? {
+        return Err(Error::Unsupported { device: ordinal, feature: "peer access to that device" });
+    }
+    match user.driver()?.peer_enable(ordinal, peer) {
+        Err(error) if error.status == Status::PEER_ACCESS_ALREADY_ENABLED => {}
+        enabled => enabled?,
+    }
+    let peers = Peers::of(owner)?;
+    let mut open = peers.lock()?;
+    for (&start, &len) in &open.mappings {
+        // SAFETY: a listed mapping is live, and stays so under the lock.
+        unsafe { user.driver()?.grant_access(ordinal, start, len as usize) }?;
+    }
+    for &pool in &open.pools {
+        // SAFETY: a listed pool is live, and stays so under the lock.
+        unsafe { user.driver()?.pool_grant_access(ordinal, pool) }?;
+    }
+    if !open.users.contains(&ordinal) {
+        open.users.push(ordinal);
+    }
+    Ok(())
+}
+
+/// Whether `user` is `owner`, or [`allow_peer_access`] has succeeded for the two.
+pub fn has_peer_access(user: &Device, owner: &Device) -> bool {
+    let listed = || Ok::<_, Error>(Peers::of(owner)?.lock()?.users.contains(&user.ordinal()));
+    user == owner || (owner.expect_same_driver(user, "device").is_ok() && listed().unwrap_or(false))
+}
+
+/// What one device has, and who else may use it. No other lock is taken under this one.
+#[derive(Default)]
+pub(crate) struct Peers(Mutex<Open>);
+
+#[derive(Default)]
+struct Open {
+    users: Vec<u32>,
+    /// Each mapped page, by its address, with its length.
+    mappings: BTreeMap<Address, u64>,
+    pools: Vec<RawPool>,
+}
+
+impl Peers {
+    pub(crate) fn of(device: &Device) -> Result<Arc<Self>> {
+        device.attached(|_| Self::default())
+    }
+
+    /// Opens pages of these lengths, side by side from `start`, to present and future peers.
+    ///
+    /// # Safety
+    ///
+    /// They must be live mappings of `device`, which end only through [`unmap`](Self::unmap).
+    pub(crate) unsafe fn add_pages(
+        &self,
+        device: &Device,
+        start: Address,
+        lengths: impl Iterator<Item = u64> + Clone,
+    ) -> Result<()> {
+        let (mut open, bytes) = (self.lock()?, lengths.clone().sum::<u64>() as usize);
+        for &user in &open.users {
+            // SAFETY: as the caller promises.
+            unsafe { device.driver()?.grant_access(user, start, bytes) }?;
+        }
+        lengths.fold(start, |at, len| {
+            open.mappings.insert(at, len);
+            at + len
+        });
+        Ok(())
+    }
+
+    /// Strikes off the range if `unmap` succeeds. No grant can come between the two.
+    pub(crate) fn unmap(
+        &self,
+        start: Address,
+        len: u64,
+        unmap: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let mut open = self.lock()?;
+        unmap()?;
+        while let Some((&page, _)) = open.mappings.range(start..start + len).next() {
+            open.mappings.remove(&page);
+        }
+        Ok(())
+    }
+
+    /// Opens a pool to present and future peers.
+    ///
+    /// # Safety
+    ///
+    /// It must be a pool of `device`, and live until [`remove_pool`](Self::remove_pool).
+    pub(crate) unsafe fn add_pool(&self, device: &Device, pool: RawPool) -> Result<()> {
+        let mut open = self.lock()?;
+        for &user in &open.users {
+            // SAFETY: as the caller promises.
+            unsafe { device.driver()?.pool_grant_access(user, pool) }?;
+        }
+        open.pools.push(pool);
+        Ok(())
+    }
+
+    pub(crate) fn remove_pool(&self, pool: RawPool) -> Result<()> {
+        self.lock()?.pools.retain(|&listed| listed != pool);
+        Ok(())
+    }
+
+    fn lock(&self) -> Result<MutexGuard<'_, Open>> {
+        not_forked()?;
+        Ok(self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
