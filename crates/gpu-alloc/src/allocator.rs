@@ -118,6 +118,11 @@ impl Request {
         Self { limit: self.limit.into_iter().chain(limit).min_by_key(|limit| limit.bytes), ..self }
     }
 
+    /// A request from the same place for `bytes`, with no alignment of its own.
+    pub(crate) fn resized(self, bytes: usize) -> Self {
+        Self { bytes, align: Self::MIN_ALIGN, ..self }
+    }
+
     /// The size of a range, aligned only to `MIN_ALIGN`, that is sure to hold the block.
     #[inline]
     pub(crate) fn padded(&self) -> usize {

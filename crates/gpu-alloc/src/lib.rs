@@ -39,6 +39,7 @@ mod block;
 mod buffer;
 mod buffered;
 mod cleanup;
+mod graph;
 mod heap;
 mod kind;
 mod memory;
@@ -54,7 +55,10 @@ pub use buffer::{Access, AsView, AsViewMut, Buffer, View, ViewMut};
 pub use buffered::Buffered;
 pub use bytemuck::Pod;
 pub use gpu_core::sys::{Address, Advice, Location, MemoryKind, RawPool, RawStream};
-pub use gpu_core::{ByteSize, Device, Error, Limit, OutOfMemory, Result, Stream};
+pub use gpu_core::{
+    ByteSize, Device, Error, Graph, GraphError, Limit, OutOfMemory, Result, Stream,
+};
+pub use graph::{GraphMemory, GraphPool};
 pub use heap::{Heap, HeapStatistics, RawHeap, Snapshot};
 pub use kind::{HostVisible, Kind, Managed, OnDevice, Pinned};
 pub use memory::Memory;

@@ -10,6 +10,7 @@ use gpu_core::{Device, Error, Result, Stream};
 
 use crate::allocator::check_stream;
 use crate::buffer::Storage;
+use crate::graph::Footprint;
 use crate::heap::HeapHandle;
 use crate::{Allocator, Block, Buffer, Kind, OnDevice, Rejected, Request, Usage};
 
@@ -103,7 +104,8 @@ impl<K: Kind> Memory<K> {
         len: usize,
         stream: &Stream,
     ) -> Result<Buffer<T, K>> {
-        if let Some(heap) = self.heap.as_ref().filter(|_| request.bytes() > 0)
+        if let Some(heap) =
+            self.heap.as_ref().filter(|_| request.bytes() > 0 && stream.as_capture().is_none())
             && let Some(lent) = heap.lend_warm(&request, stream)
         {
             // SAFETY: the heap has just lent it on this stream.
@@ -117,6 +119,9 @@ impl<K: Kind> Memory<K> {
         check_stream(self.device(), K::KIND, stream)?;
         if request.bytes() == 0 {
             return Ok(Storage::foreign(0, 0, stream, Box::new(())));
+        }
+        if let Some(capture) = stream.as_capture() {
+            return Footprint::of(capture)?.allocate(self.allocator(), &request);
         }
         match &self.heap {
             // SAFETY: the heap has just lent it on this stream.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gpu_sys::{Address, DriverError, LoadError};
 
-use crate::OutOfMemory;
+use crate::{GraphError, OutOfMemory};
 
 /// The result of a call into these crates.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -27,6 +27,9 @@ pub enum Error {
     /// An allocation found no room. Nothing has changed, and it may succeed after a free.
     #[error(transparent)]
     OutOfMemory(Box<OutOfMemory>),
+    /// A graph capture or replay was refused.
+    #[error(transparent)]
+    Graph(#[from] GraphError),
     /// The ordinal is too high.
     #[error("there is no device {ordinal}: the driver sees {count}")]
     NoSuchDevice { ordinal: u32, count: u32 },

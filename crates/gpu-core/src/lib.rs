@@ -23,19 +23,24 @@
 
 mod attached;
 mod byte_size;
+mod capture;
 mod device;
 mod error;
+mod graph;
 mod out_of_memory;
 mod passive;
+mod point;
 mod range;
 mod stream;
 mod stream_index;
 
 pub use byte_size::ByteSize;
+pub use capture::{Attachment, Capture, GraphError};
 pub use device::{Device, MemoryInfo, driver_calls};
 pub use error::{Error, Result};
 pub use gpu_sys as sys;
-pub use gpu_sys::{ComputeCapability, Driver, Properties, RawStream};
+pub use gpu_sys::{ComputeCapability, Driver, Properties, RawGraph, RawStream};
+pub use graph::Graph;
 pub use out_of_memory::{Limit, OutOfMemory};
 pub use passive::PassiveStream;
 pub use range::ProfileRange;

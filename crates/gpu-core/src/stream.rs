@@ -10,7 +10,7 @@ use std::thread::{self, ThreadId};
 use gpu_sys::{EventFlags, RawEvent, RawStream};
 
 use crate::stream_index::StreamIndex;
-use crate::{Device, Result};
+use crate::{Capture, Device, Result};
 
 /// A queue of work on one device. Clones are the same stream, and only they compare equal.
 ///
@@ -25,6 +25,10 @@ pub(crate) struct Inner {
     raw: RawStream,
     index: StreamIndex,
     device: Device,
+    /// Set, for life, on the stream that a capture records on.
+    pub(crate) capture: Option<Box<Capture>>,
+    /// How many captures for this stream are under way.
+    pub(crate) captures: AtomicUsize,
     /// Set for the per-thread handle, which means this stream only on this thread.
     thread: Option<ThreadId>,
     /// Whatever keeps a borrowed stream alive. An owned stream has none.
@@ -66,7 +70,18 @@ impl Device {
 
 impl Stream {
     fn new(device: &Device, raw: RawStream, owner: Option<Box<dyn Any + Send + Sync>>) -> Self {
+        Self::assemble(device, raw, owner, None)
+    }
+
+    pub(crate) fn assemble(
+        device: &Device,
+        raw: RawStream,
+        owner: Option<Box<dyn Any + Send + Sync>>,
+        capture: Option<Box<Capture>>,
+    ) -> Self {
         Self(Arc::new(Inner {
+            capture,
+            captures: AtomicUsize::new(0),
             raw,
             index: StreamIndex::take(),
             device: device.clone(),
@@ -126,18 +141,23 @@ impl Stream {
 
     /// Whether all of its work has run.
     pub fn is_idle(&self) -> Result<bool> {
+        self.expect_not_capture("asking whether a stream is idle")?;
         // SAFETY: the stream lives as long as `self`.
         Ok(unsafe { self.device().driver()?.stream_query(self.ordinal(), self.raw()) }?)
     }
 
-    /// Whether its work is going into a graph rather than running.
+    /// Whether its work is going into a graph rather than running, in any library's capture.
     pub fn is_capturing(&self) -> Result<bool> {
+        if self.as_capture().is_some() {
+            return Ok(true);
+        }
         // SAFETY: the stream lives as long as `self`.
         Ok(unsafe { self.device().driver()?.stream_is_capturing(self.ordinal(), self.raw()) }?)
     }
 
     /// Blocks until all of its work has run.
     pub fn synchronize(&self) -> Result<()> {
+        self.expect_not_capture("a wait by the host")?;
         let _span = tracing::trace_span!("synchronize", stream = self.index()).entered();
         // SAFETY: the stream lives as long as `self`.
         Ok(unsafe { self.device().driver()?.stream_synchronize(self.ordinal(), self.raw()) }?)
@@ -145,9 +165,16 @@ impl Stream {
 
     /// A *fence*: work queued here from now on runs after all that `other`, on any device, now
     /// holds. The host does not block.
+    ///
+    /// On a capture's stream the fence is made once, now, and holds for every replay. No other
+    /// stream can wait for a capture's.
     pub fn wait_for(&self, other: &Self) -> Result<()> {
         if self == other {
             return Ok(());
+        }
+        other.expect_not_capture("work on a second stream")?;
+        if let Some(capture) = self.as_capture() {
+            return capture.target().wait_for(other);
         }
         self.device().expect_same_driver(other.device(), "stream")?;
         tracing::trace!(from = other.index(), to = self.index(), "fence");
@@ -164,7 +191,8 @@ impl Stream {
     /// Says that work here may wait for something outside the process, as a collective does.
     /// Allocators then grow rather than make other streams wait for this one.
     pub fn set_may_block(&self) {
-        self.0.may_block.store(true, Ordering::Relaxed);
+        let stream = self.as_capture().map_or(self, Capture::target);
+        stream.0.may_block.store(true, Ordering::Relaxed);
     }
 
     /// Whether [`set_may_block`](Self::set_may_block) was called.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpu_core::sys::{EventFlags, RawEvent};
-use gpu_core::{Device, Error, Result, Stream};
+use gpu_core::{Device, Error, GraphError, Result, Stream};
 
 use crate::pool::Spares;
 use crate::timer;
@@ -16,6 +16,8 @@ pub struct Event {
     handle: Option<Handle>,
     /// A handle from a pool may still hold its last user's record, which must not show through.
     recorded: bool,
+    /// The stream of a capture, if the last record was there. The driver is not told of those.
+    captured: Option<Stream>,
     pool: Option<Arc<Spares>>,
 }
 
@@ -34,22 +36,35 @@ impl Event {
 
     /// An event with options, such as [`EventFlags::TIMING`].
     pub const fn with_flags(flags: EventFlags) -> Self {
-        Self { flags, handle: None, recorded: false, pool: None }
+        Self { flags, handle: None, recorded: false, captured: None, pool: None }
     }
 
     pub(crate) fn pooled(pool: Arc<Spares>) -> Self {
-        Self { flags: pool.flags, handle: pool.handles.pop(), recorded: false, pool: Some(pool) }
+        Self {
+            flags: pool.flags,
+            handle: pool.handles.pop(),
+            recorded: false,
+            captured: None,
+            pool: Some(pool),
+        }
     }
 
     /// Moves the event to the present end of `stream`. Waits that are already queued keep the
     /// point that they were given.
+    ///
+    /// On a capture's stream the point exists only within the graph, so until the next record
+    /// nothing but that stream can wait for the event.
     #[inline]
     pub fn record(&mut self, stream: &Stream) -> Result<()> {
         let device = stream.device();
         let raw = self.bind(device)?;
+        if stream.as_capture().is_some() {
+            (self.recorded, self.captured) = (false, Some(stream.clone()));
+            return Ok(());
+        }
         // SAFETY: both handles are live, and `bind` has checked that they share a device.
         unsafe { device.driver()?.event_record(device.ordinal(), raw, stream.raw()) }?;
-        self.recorded = true;
+        (self.recorded, self.captured) = (true, None);
         Ok(())
     }
 
@@ -59,7 +74,7 @@ impl Event {
         let raw = self.bind(device)?;
         // SAFETY: the event is live, and `bind` has checked its device.
         unsafe { device.driver()?.event_record_device(device.ordinal(), raw) }?;
-        self.recorded = true;
+        (self.recorded, self.captured) = (true, None);
         Ok(())
     }
 
@@ -67,7 +82,12 @@ impl Event {
     /// device's, and the host does not block.
     #[inline]
     pub fn make_wait(&self, stream: &Stream) -> Result<()> {
-        let Some(handle) = self.last_record() else { return Ok(()) };
+        if self.captured.as_ref() == Some(stream) {
+            return Ok(());
+        }
+        let Some(handle) = self.last_record()? else { return Ok(()) };
+        // Every replay then comes after the event, as a captured wait would have it.
+        let stream = stream.as_capture().map_or(stream, |capture| capture.target());
         let device = stream.device();
         handle.device.expect_same_driver(device, "event")?;
         // SAFETY: both handles are live and of one driver.
@@ -77,14 +97,14 @@ impl Event {
     /// Whether the work before the event has run.
     #[inline]
     pub fn is_complete(&self) -> Result<bool> {
-        let Some(Handle { device, raw }) = self.last_record() else { return Ok(true) };
+        let Some(Handle { device, raw }) = self.last_record()? else { return Ok(true) };
         // SAFETY: the event lives as long as `self`.
         Ok(unsafe { device.driver()?.event_query(device.ordinal(), *raw) }?)
     }
 
     /// Blocks until the work before the event has run.
     pub fn synchronize(&self) -> Result<()> {
-        let Some(Handle { device, raw }) = self.last_record() else { return Ok(()) };
+        let Some(Handle { device, raw }) = self.last_record()? else { return Ok(()) };
         let _span = tracing::trace_span!("synchronize", event = ?raw).entered();
         // SAFETY: the event lives as long as `self`.
         Ok(unsafe { device.driver()?.event_synchronize(device.ordinal(), *raw) }?)
@@ -92,7 +112,7 @@ impl Event {
 
     /// As [`synchronize`](Self::synchronize), but gives [`Error::Timeout`] after `timeout`.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        let Some(Handle { device, .. }) = self.last_record() else { return Ok(()) };
+        let Some(Handle { device, .. }) = self.last_record()? else { return Ok(()) };
         let start = Instant::now();
         loop {
             // Read before the query, so that a timeout is never reported for a finished event.
@@ -115,7 +135,7 @@ impl Event {
         if !(self.flags.contains(EventFlags::TIMING) && start.flags.contains(EventFlags::TIMING)) {
             return Err(Error::NotTimed { reason: "an event lacks EventFlags::TIMING" });
         }
-        let (Some(first), Some(last)) = (start.last_record(), self.last_record()) else {
+        let (Some(first), Some(last)) = (start.last_record()?, self.last_record()?) else {
             return Err(Error::NotTimed { reason: "an event has not been recorded" });
         };
         first.device.expect_same(&last.device, "start event")?;
@@ -151,8 +171,14 @@ impl Event {
     }
 
     #[inline]
-    fn last_record(&self) -> Option<&Handle> {
-        self.handle.as_ref().filter(|_| self.recorded)
+    fn last_record(&self) -> Result<Option<&Handle>> {
+        match self.captured {
+            Some(_) => {
+                Err(GraphError::NotCapturable { what: "a wait from outside for an event inside" }
+                    .into())
+            }
+            None => Ok(self.handle.as_ref().filter(|_| self.recorded)),
+        }
     }
 
     #[inline]

@@ -39,6 +39,10 @@ calls! {
     StreamWait "stream_wait" "cuStreamWaitEvent";
     StreamIsCapturing "stream_is_capturing" "cuStreamIsCapturing";
     HostFunction "host_function" "cuLaunchHostFunc";
+    CaptureBegin "capture_begin" "cuStreamBeginCapture_v2";
+    CaptureEnd "capture_end" "cuStreamEndCapture";
+    GraphLaunch "graph_launch" "cuGraphLaunch";
+    GraphDestroy "graph_destroy" "cuGraphExecDestroy";
     EventCreate "event_create" "cuEventCreate";
     EventDestroy "event_destroy" "cuEventDestroy_v2";
     EventRecord "event_record" "cuEventRecord";

@@ -6,13 +6,14 @@ use std::ops::RangeInclusive;
 use gpu_sys::{
     Address, Advice, Annotation, Driver, DriverResult, EventFlags, HostFunction, LaunchShape,
     Location, MemoryKind, Pitched, PoolUsage, Properties, RawContext, RawEvent, RawFunction,
-    RawModule, RawPage, RawPool, RawStream, Version,
+    RawGraph, RawModule, RawPage, RawPool, RawStream, Version,
 };
 
 use crate::Sim;
 use crate::call::Call;
 use crate::engine::named;
 use crate::execute::HostCall;
+use crate::graph::Nodes;
 use crate::ledger::Resource;
 use crate::memory::GRANULARITY;
 use crate::queue::StreamId;
@@ -67,7 +68,9 @@ unsafe impl Driver for Sim {
     }
 
     fn synchronize(&self, device: u32) -> DriverResult<()> {
-        self.engine.synchronize(Call::Synchronize, device, |state| Ok(state.device_marker(device)))
+        self.engine.synchronize(Call::Synchronize, device, |state| {
+            state.graphs.forbid_on_device(device).map(|()| state.device_marker(device))
+        })
     }
 
     fn stream_priorities(&self, device: u32) -> DriverResult<RangeInclusive<i32>> {
@@ -79,9 +82,11 @@ unsafe impl Driver for Sim {
     }
 
     unsafe fn stream_destroy(&self, device: u32, stream: RawStream) -> DriverResult<()> {
-        self.engine.release(Call::StreamDestroy, device, excuse(Resource::Stream(stream)), |s| {
-            s.stream_destroy(device, stream)
-        })
+        self.engine
+            .release(Call::StreamDestroy, device, excuse(Resource::Stream(stream)), |s| {
+                s.stream_destroy(device, stream)
+            })
+            .map(drop)
     }
 
     unsafe fn stream_priority(&self, device: u32, stream: RawStream) -> DriverResult<i32> {
@@ -93,12 +98,15 @@ unsafe impl Driver for Sim {
     }
 
     unsafe fn stream_query(&self, device: u32, stream: RawStream) -> DriverResult<bool> {
-        self.on_stream(Call::StreamQuery, device, stream, |s, id| Ok(s.query(&s.marker(id))))
+        self.on_stream(Call::StreamQuery, device, stream, |s, id| {
+            s.graphs.forbid(id).map(|()| s.query(&s.marker(id)))
+        })
     }
 
     unsafe fn stream_synchronize(&self, device: u32, stream: RawStream) -> DriverResult<()> {
         self.engine.synchronize(Call::StreamSynchronize, device, |state| {
-            state.stream(device, stream).map(|stream| state.marker(stream))
+            let stream = state.stream(device, stream)?;
+            state.graphs.forbid(stream).map(|()| state.marker(stream))
         })
     }
 
@@ -109,12 +117,14 @@ unsafe impl Driver for Sim {
         event: RawEvent,
     ) -> DriverResult<()> {
         self.on_stream(Call::StreamWait, device, stream, |state, stream| {
-            state.event(event).map(|event| state.wait(stream, &event.marker))
+            state.event_wait(stream, event)
         })
     }
 
     unsafe fn stream_is_capturing(&self, device: u32, stream: RawStream) -> DriverResult<bool> {
-        self.on_stream(Call::StreamIsCapturing, device, stream, |_, _| Ok(false))
+        self.on_stream(Call::StreamIsCapturing, device, stream, |s, id| {
+            Ok(s.graphs.is_capturing(id))
+        })
     }
 
     unsafe fn host_function(
@@ -125,9 +135,38 @@ unsafe impl Driver for Sim {
         data: *mut c_void,
     ) -> DriverResult<()> {
         self.on_stream(Call::HostFunction, device, stream, |state, stream| {
-            state.host_function(stream, HostCall { function, data });
-            Ok(())
+            let data = data.expose_provenance();
+            state.run_or_capture(stream, move |state, stream| {
+                let data = std::ptr::with_exposed_provenance_mut(data);
+                state.host_function(stream, HostCall { function, data });
+                Ok(())
+            })
         })
+    }
+
+    unsafe fn capture_begin(&self, device: u32, stream: RawStream) -> DriverResult<()> {
+        self.on_stream(Call::CaptureBegin, device, stream, State::capture_begin)
+    }
+
+    unsafe fn capture_end(&self, device: u32, stream: RawStream) -> DriverResult<RawGraph> {
+        let mut refused = Nodes::default();
+        self.on_stream(Call::CaptureEnd, device, stream, |s, id| s.capture_end(id, &mut refused))
+    }
+
+    unsafe fn graph_launch(
+        &self,
+        device: u32,
+        graph: RawGraph,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        self.on_stream(Call::GraphLaunch, device, stream, |s, id| s.graph_launch(graph, id))
+    }
+
+    unsafe fn graph_destroy(&self, device: u32, graph: RawGraph) -> DriverResult<()> {
+        let excuse = excuse(Resource::Graph(graph));
+        self.engine
+            .release(Call::GraphDestroy, device, excuse, |s| s.graph_destroy(device, graph))
+            .map(drop)
     }
 
     fn event_create(&self, device: u32, flags: EventFlags) -> DriverResult<RawEvent> {
@@ -153,11 +192,12 @@ unsafe impl Driver for Sim {
     }
 
     unsafe fn event_query(&self, device: u32, event: RawEvent) -> DriverResult<bool> {
-        self.engine.call(Call::EventQuery, device, |s| s.event(event).map(|e| s.query(&e.marker)))
+        self.engine
+            .call(Call::EventQuery, device, |s| s.host_event(event).map(|e| s.query(&e.marker)))
     }
 
     unsafe fn event_synchronize(&self, device: u32, event: RawEvent) -> DriverResult<()> {
-        self.engine.synchronize(Call::EventSynchronize, device, |s| Ok(s.event(event)?.marker))
+        self.engine.synchronize(Call::EventSynchronize, device, |s| Ok(s.host_event(event)?.marker))
     }
 
     unsafe fn event_elapsed(
@@ -193,7 +233,9 @@ unsafe impl Driver for Sim {
         bytes: usize,
         stream: RawStream,
     ) -> DriverResult<()> {
-        self.on_stream(Call::Copy, device, stream, |state, id| state.copy(id, to, from, bytes))
+        self.on_stream(Call::Copy, device, stream, |state, id| {
+            state.run_or_capture(id, move |state, id| state.copy(id, to, from, bytes))
+        })
     }
 
     unsafe fn fill(
@@ -204,7 +246,9 @@ unsafe impl Driver for Sim {
         bytes: usize,
         stream: RawStream,
     ) -> DriverResult<()> {
-        self.on_stream(Call::Fill, device, stream, |state, id| state.fill(id, to, value, bytes))
+        self.on_stream(Call::Fill, device, stream, |state, id| {
+            state.run_or_capture(id, move |state, id| state.fill(id, to, value, bytes))
+        })
     }
 
     unsafe fn advise(
@@ -231,6 +275,7 @@ unsafe impl Driver for Sim {
         stream: RawStream,
     ) -> DriverResult<()> {
         self.on_stream(Call::Prefetch, device, stream, |state, stream| {
+            state.graphs.forbid(stream)?;
             state.hint(address, bytes, Some(to)).map(|()| state.prefetch(stream))
         })
     }
@@ -302,6 +347,7 @@ unsafe impl Driver for Sim {
         stream: RawStream,
     ) -> DriverResult<Address> {
         self.on_stream(Call::PoolAllocate, device, stream, |state, stream| {
+            state.graphs.forbid(stream)?;
             state.pool_allocate(pool, bytes as u64, stream)
         })
     }
@@ -314,6 +360,7 @@ unsafe impl Driver for Sim {
     ) -> DriverResult<()> {
         self.engine.release(Call::PoolFree, device, excuse(Resource::Memory(address)), |state| {
             let stream = state.stream(device, stream)?;
+            state.graphs.forbid(stream)?;
             state.pool_free(address, stream)
         })
     }
@@ -335,7 +382,9 @@ unsafe impl Driver for Sim {
         rows: usize,
         stream: RawStream,
     ) -> DriverResult<()> {
-        self.on_stream(Call::Copy2d, device, stream, |s, id| s.copy_2d(id, to, from, width, rows))
+        self.on_stream(Call::Copy2d, device, stream, |s, id| {
+            s.run_or_capture(id, move |s, id| s.copy_2d(id, to, from, width, rows))
+        })
     }
 
     unsafe fn copy_batch(
@@ -346,7 +395,10 @@ unsafe impl Driver for Sim {
         bytes: &[usize],
         stream: RawStream,
     ) -> DriverResult<()> {
-        self.on_stream(Call::CopyBatch, device, stream, |s, id| s.copy_batch(id, to, from, bytes))
+        self.on_stream(Call::CopyBatch, device, stream, |s, id| {
+            s.graphs.forbid(id)?;
+            s.copy_batch(id, to, from, bytes)
+        })
     }
 
     unsafe fn fill_pattern(
@@ -358,7 +410,8 @@ unsafe impl Driver for Sim {
         stream: RawStream,
     ) -> DriverResult<()> {
         self.on_stream(Call::FillPattern, device, stream, |s, id| {
-            s.fill_pattern(id, to, pattern, count)
+            let pattern = pattern.to_vec();
+            s.run_or_capture(id, move |s, id| s.fill_pattern(id, to, &pattern, count))
         })
     }
 

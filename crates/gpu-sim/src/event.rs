@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use gpu_sys::{EventFlags, RawEvent, RawStream, Status};
 
 use crate::Capability;
+use crate::graph::CapturedPoint;
 use crate::ledger::Resource;
-use crate::queue::{Role, Timestamp, Work};
+use crate::queue::{Role, StreamId, Timestamp, Work};
 use crate::state::{Outcome, State, require};
 use crate::stream::Marker;
 
@@ -17,6 +18,14 @@ pub(crate) struct Event {
     pub(crate) marker: Marker,
     /// Present once a timing event has been recorded.
     time: Option<Timestamp>,
+    last: Record,
+}
+
+#[derive(Clone)]
+enum Record {
+    Never,
+    Queued,
+    Captured(CapturedPoint),
 }
 
 #[derive(Default)]
@@ -32,7 +41,8 @@ impl State {
         require(!(timing && flags.contains(EventFlags::INTERPROCESS)), Status::INVALID_VALUE)?;
         self.events.count += 1;
         let handle = RawEvent(0x1000_0000 + 16 * self.events.count);
-        let event = Event { device, timing, marker: Marker::default(), time: None };
+        let event =
+            Event { device, timing, marker: Marker::default(), time: None, last: Record::Never };
         self.events.live.insert(handle, event);
         self.opened(Resource::Event(handle), device, 0);
         Ok(handle)
@@ -51,6 +61,26 @@ impl State {
         event.ok_or_else(|| self.not_live("event", handle.0 as u64, Status::INVALID_HANDLE))
     }
 
+    /// As [`event`](Self::event), for a call that asks whether it is complete.
+    pub(crate) fn host_event(&mut self, handle: RawEvent) -> Outcome<Event> {
+        let event = self.event(handle)?;
+        match &event.last {
+            Record::Captured(point) => Err(self.graphs.forbid_event(point)),
+            _ => Ok(event),
+        }
+    }
+
+    pub(crate) fn event_wait(&mut self, stream: StreamId, handle: RawEvent) -> Outcome<()> {
+        let event = self.event(handle)?;
+        match &event.last {
+            Record::Never => Ok(()),
+            Record::Queued => {
+                self.graphs.isolate(stream).map(|()| self.wait(stream, &event.marker))
+            }
+            Record::Captured(point) => self.graphs.wait(stream, point),
+        }
+    }
+
     pub(crate) fn event_record(
         &mut self,
         device: u32,
@@ -59,6 +89,11 @@ impl State {
     ) -> Outcome<()> {
         let (mut event, stream) = (self.event(handle)?, self.stream(device, stream)?);
         require(event.device == device, Status::INVALID_HANDLE)?;
+        event.last = self.graphs.record(stream)?.map_or(Record::Queued, Record::Captured);
+        if matches!(event.last, Record::Captured(_)) {
+            self.events.live.insert(handle, event);
+            return Ok(());
+        }
         self.order_defaults(stream);
         event.time = event.timing.then(Timestamp::default);
         if let Some(time) = &event.time {
@@ -73,6 +108,8 @@ impl State {
         require(self.options.has(Capability::NewerSymbols), Status::NOT_SUPPORTED)?;
         let mut event = self.event(handle)?;
         require(event.device == device, Status::INVALID_HANDLE)?;
+        self.graphs.forbid_on_device(device)?;
+        event.last = Record::Queued;
         event.marker = self.device_marker(device);
         event.time = event.timing.then(Timestamp::default);
         if let Some(time) = &event.time {
@@ -85,7 +122,7 @@ impl State {
     }
 
     pub(crate) fn event_elapsed(&mut self, start: RawEvent, end: RawEvent) -> Outcome<f32> {
-        let (start, end) = (self.event(start)?, self.event(end)?);
+        let (start, end) = (self.host_event(start)?, self.host_event(end)?);
         require(start.device == end.device, Status::INVALID_HANDLE)?;
         let (from, to) = start.time.zip(end.time).ok_or(Status::INVALID_HANDLE)?;
         let (&from, &to) = from.get().zip(to.get()).ok_or(Status::NOT_READY)?;

@@ -138,6 +138,8 @@ impl fmt::Debug for Kernel {
 impl Sim {
     /// Enqueues `body` as a kernel that touches exactly `accesses`. `name` is for reports.
     ///
+    /// The closure runs once, so a graph cannot capture it: use [`define_kernel`](Self::define_kernel).
+    ///
     /// As on a real device, a bad kernel fails later: a panic breaks the context with
     /// `LAUNCH_FAILED`, and an address that the device cannot reach with `ILLEGAL_ADDRESS`.
     ///
@@ -176,6 +178,7 @@ impl Sim {
         let mut body: Option<Body> = Some(Box::new(body));
         self.engine.call(Call::Launch, device, |state| {
             let stream = state.stream(device, stream)?;
+            state.graphs.forbid(stream)?;
             if let Some(body) = body.take() {
                 state.launch(stream, name, accesses, body);
             }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpu_sys::{Address, RawEvent, RawModule, RawPage, RawPool, RawStream};
+use gpu_sys::{Address, RawEvent, RawGraph, RawModule, RawPage, RawPool, RawStream};
 
 use crate::site::Site;
 use crate::{Report, ReportKind};
@@ -15,6 +15,7 @@ pub(crate) enum Resource {
     Reservation(Address),
     Pool(RawPool),
     Module(RawModule),
+    Graph(RawGraph),
     Stream(RawStream),
     Event(RawEvent),
 }
@@ -48,6 +49,7 @@ impl Ledger {
                 Resource::Reservation(at) => format!("a reservation of {bytes} bytes at {at:#x}"),
                 Resource::Pool(pool) => format!("pool {:#x}", pool.0),
                 Resource::Module(module) => format!("module {:#x}", module.0),
+                Resource::Graph(graph) => format!("graph {:#x}", graph.0),
                 Resource::Stream(stream) => format!("stream {:#x}", stream.0),
                 Resource::Event(event) => format!("event {:#x}", event.0),
             };

@@ -31,6 +31,7 @@ mod engine;
 mod event;
 mod execute;
 mod fault;
+mod graph;
 mod kernel;
 mod ledger;
 mod memory;

@@ -266,7 +266,13 @@ impl Sim {
                 return Err(Status::INVALID_VALUE);
             };
             let stream = state.stream(device, stream)?;
-            state.launch(stream, &name, &plan.accesses, plan.body());
+            let (name, plan) = (name.clone(), plan.clone());
+            state.run_or_capture(stream, move |state, stream| {
+                // A replay may come after the module has been unloaded.
+                state.function(device, function)?;
+                state.launch(stream, &name, &plan.accesses, plan.body());
+                Ok(())
+            })?;
             self.engine.advance(&mut state);
             Ok(())
         })

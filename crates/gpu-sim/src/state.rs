@@ -9,6 +9,7 @@ use crate::call::Call;
 use crate::check::Checker;
 use crate::event::Events;
 use crate::fault::Faults;
+use crate::graph::Graphs;
 use crate::ledger::{Ledger, Resource};
 use crate::memory::Memory;
 use crate::module::Modules;
@@ -36,6 +37,7 @@ pub(crate) struct State {
     pub(crate) faults: Faults,
     pub(crate) streams: Streams,
     pub(crate) events: Events,
+    pub(crate) graphs: Graphs,
     pub(crate) queues: Queues,
     pub(crate) scheduler: Scheduler,
     pub(crate) memory: Memory,
@@ -52,6 +54,7 @@ impl State {
             faults: Faults::new(),
             streams: Streams::default(),
             events: Events::default(),
+            graphs: Graphs::default(),
             queues: Queues::default(),
             scheduler: Scheduler::new(options.schedule),
             memory: Memory::new(&devices),

@@ -8,6 +8,7 @@ use std::thread::{self, ThreadId};
 use gpu_sys::{Address, RawStream, Status};
 
 use crate::check::Clock;
+use crate::graph::Nodes;
 use crate::ledger::Resource;
 use crate::queue::{Point, Role, StreamId, Work};
 use crate::state::{Outcome, State, require};
@@ -58,14 +59,18 @@ impl State {
         handle
     }
 
-    pub(crate) fn stream_destroy(&mut self, device: u32, handle: RawStream) -> Outcome<()> {
+    pub(crate) fn stream_destroy(
+        &mut self,
+        device: u32,
+        handle: RawStream,
+    ) -> Outcome<Option<Nodes>> {
         require(!handle.is_default(), Status::INVALID_HANDLE)?;
         let id = self.stream(device, handle)?;
         self.streams.created.remove(&handle);
         self.streams.spare.push(handle);
         self.ledger.close(Resource::Stream(handle));
         self.retire(id);
-        Ok(())
+        Ok(self.graphs.abandon(id))
     }
 
     pub(crate) fn stream_priority(&mut self, device: u32, handle: RawStream) -> Outcome<i32> {
@@ -196,7 +201,7 @@ impl State {
         id
     }
 
-    fn retire(&mut self, stream: StreamId) {
+    pub(crate) fn retire(&mut self, stream: StreamId) {
         if let Some(checker) = &mut self.checker {
             checker.order.retire(stream);
         }

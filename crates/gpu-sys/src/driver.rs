@@ -6,7 +6,7 @@ use std::ops::{BitOr, RangeInclusive};
 
 use crate::{
     Address, Annotation, DriverError, DriverResult, LaunchShape, Pitched, Properties, RawContext,
-    RawEvent, RawFunction, RawModule, RawPage, RawPool, RawStream, Version,
+    RawEvent, RawFunction, RawGraph, RawModule, RawPage, RawPool, RawStream, Version,
 };
 
 /// Where memory lives.
@@ -164,6 +164,29 @@ pub unsafe trait Driver: Send + Sync + 'static {
         function: HostFunction,
         data: *mut c_void,
     ) -> DriverResult<()>;
+
+    /// `cuStreamBeginCapture`, in relaxed mode, so that no thread is kept from allocating.
+    unsafe fn capture_begin(&self, device: u32, stream: RawStream) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuStreamBeginCapture_v2"))
+    }
+    /// `cuStreamEndCapture`, then `cuGraphInstantiate`. The capture is over even if this fails.
+    unsafe fn capture_end(&self, device: u32, stream: RawStream) -> DriverResult<RawGraph> {
+        Err(DriverError::unsupported("cuStreamEndCapture"))
+    }
+    /// `cuGraphLaunch`. All that the captured work uses must still be valid, and two threads may
+    /// not launch one graph at once.
+    unsafe fn graph_launch(
+        &self,
+        device: u32,
+        graph: RawGraph,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuGraphLaunch"))
+    }
+    /// `cuGraphExecDestroy`. Launches that are already queued still run.
+    unsafe fn graph_destroy(&self, device: u32, graph: RawGraph) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuGraphExecDestroy"))
+    }
 
     /// `cuEventCreate`.
     fn event_create(&self, device: u32, flags: EventFlags) -> DriverResult<RawEvent>;

@@ -52,6 +52,10 @@ pointer_handle!(
     /// A `CUcontext`.
     RawContext, CUcontext
 );
+pointer_handle!(
+    /// A `CUgraphExec`: a graph that is ready to launch.
+    RawGraph, CUgraphExec
+);
 
 /// A `CUmemGenericAllocationHandle`: physical memory that is mapped whole or not at all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -32,7 +32,7 @@ pub use annotation::Annotation;
 pub use cuda::Cuda;
 pub use driver::{Advice, Driver, EventFlags, HostFunction, Location, MemoryKind, PoolUsage};
 pub use handle::{
-    Address, RawContext, RawEvent, RawFunction, RawModule, RawPage, RawPool, RawStream,
+    Address, RawContext, RawEvent, RawFunction, RawGraph, RawModule, RawPage, RawPool, RawStream,
 };
 pub use launch::LaunchShape;
 pub use library::{Attempt, Library, LibrarySpec, LoadError};

@@ -61,6 +61,9 @@ statuses! {
     SYSTEM_DRIVER_MISMATCH = 803, "the library and the kernel module differ in version";
     STREAM_CAPTURE_UNSUPPORTED = 900, "the call cannot be made during a graph capture";
     STREAM_CAPTURE_INVALIDATED = 901, "an earlier error spoiled the graph capture";
+    STREAM_CAPTURE_MERGE = 902, "the call would merge two graph captures";
+    STREAM_CAPTURE_UNMATCHED = 903, "the graph capture began on another stream";
+    STREAM_CAPTURE_UNJOINED = 904, "a stream that joined the graph capture was not waited for";
     STREAM_CAPTURE_ISOLATION = 905, "a dependency would cross the edge of a graph capture";
     CAPTURED_EVENT = 907, "the event was recorded in a graph capture";
     UNKNOWN = 999, "the driver gave no cause";

@@ -19,6 +19,7 @@ impl Span<'_> {
     }
 
     fn prefetch(self, to: Location, stream: &Stream) -> Result<()> {
+        stream.expect_not_capture("a prefetch")?;
         let (range, device) = (self.on_stream(Mode::Read, stream)?, stream.device());
         if self.bytes > 0 {
             // SAFETY: `range` is leave to read this managed memory on this stream.

@@ -1,5 +1,6 @@
 //! Typed memory that knows which streams use it.
 
+mod graphs;
 mod managed;
 mod methods;
 mod storage;
@@ -13,7 +14,9 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 use gpu_core::sys::Address;
 use gpu_core::{Result, Stream};
+pub(crate) use graphs::{CaptureId, Hold, Record};
 pub(crate) use storage::Storage;
+pub(crate) use uses::{Mode, Uses};
 pub use view::{Access, AsView, AsViewMut, View, ViewMut};
 use view::{Span, cast_len};
 
@@ -84,6 +87,7 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
 
     /// Borrows another library's memory, at home on `stream`. It is never freed here. When the
     /// buffer is dropped, `stream` is made to wait for every use of it, and then `owner` is dropped.
+    /// A graph that uses the buffer puts that off until it is dropped too.
     ///
     /// # Safety
     ///
@@ -111,6 +115,9 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     /// Without this, the next stream to use it waits for all that home holds by then, related or
     /// not. Call it after queueing an upload and before queueing the next, to keep the two streams
     /// overlapping. The next write cancels it.
+    ///
+    /// It also gives a buffer back to the graphs that use it, after a use on the host or on a stream
+    /// other than theirs.
     pub fn hand_off(&mut self) -> Result<()> {
         self.storage.hand_off()
     }
@@ -124,7 +131,10 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     /// Frees it in the order of `stream`, which waits for its uses and can reuse the memory at once.
     #[inline]
     pub fn free_on(mut self, stream: &Stream) -> Result<()> {
-        self.write_on(stream)?;
+        // A capture's stream has no order to free in, and a use would make the graph keep the buffer.
+        if stream.as_capture().is_none() {
+            self.write_on(stream)?;
+        }
         self.free()
     }
 

@@ -6,9 +6,11 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use gpu_core::sys::{Address, Annotation, fork};
-use gpu_core::{Device, Result, Stream};
+use gpu_core::{Capture, Device, Result, Stream};
 
+use super::graphs::{CaptureId, Record};
 use super::uses::{Mode, Uses};
+use crate::graph::Footprint;
 use crate::heap::HeapRef;
 use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::sync::{Mutex, MutexGuard, not_forked};
@@ -24,8 +26,8 @@ pub(crate) struct Storage {
     owner: ManuallyDrop<Owner>,
     /// The stream that it was allocated on, which is its home until `uses` says otherwise.
     origin: ManuallyDrop<Stream>,
-    /// Made at the first use that involves a second stream.
-    uses: OnceLock<Box<Mutex<Uses>>>,
+    /// Made at the first use that involves a second stream or a graph.
+    uses: OnceLock<Record>,
     /// Spares the host a second synchronize. Relaxed, as the borrow of the buffer orders it.
     queued: AtomicUsize,
 }
@@ -67,6 +69,8 @@ impl Storage {
         stream: &Stream,
         owner: Box<dyn Any + Send + Sync>,
     ) -> Self {
+        // A home must outlast the capture.
+        let stream = stream.as_capture().map_or(stream, Capture::target);
         Self::new(
             Block::unowned(address, bytes),
             Owner::Foreign(owner),
@@ -99,12 +103,12 @@ impl Storage {
     }
 
     #[inline]
-    pub(super) fn address(&self) -> Address {
+    pub(crate) fn address(&self) -> Address {
         self.block.address()
     }
 
     #[inline]
-    pub(super) fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.block.bytes()
     }
 
@@ -128,6 +132,8 @@ impl Storage {
         mode: Mode,
         part: Option<Range<Address>>,
     ) -> Result<()> {
+        stream.expect_not_target()?;
+        // No buffer is at home on a capture's stream, so that always takes the long way.
         if part.is_some() || self.uses.get().is_some() || *stream != *self.origin {
             self.fence(stream, mode, part)?;
         }
@@ -141,12 +147,45 @@ impl Storage {
 
     fn fence(&self, stream: &Stream, mode: Mode, part: Option<Range<Address>>) -> Result<()> {
         self.device().expect_same_driver(stream.device(), "buffer")?;
+        if let Some(capture) = stream.as_capture() {
+            return self.capture(capture, mode, part.is_none());
+        }
         let mut uses = self.uses()?;
+        let lent = if part.is_some() { Mode::Write } else { mode };
+        uses.graphs.iter_mut().try_for_each(|graphs| graphs.admit(None, mode, part.is_none()))?;
         match (part, mode) {
             (Some(part), _) => uses.use_part(stream, part),
             (None, Mode::Read) => uses.read(stream),
             (None, Mode::Write) => uses.write(stream),
+        }?;
+        uses.graphs.iter_mut().for_each(|graphs| graphs.lend(Some(stream), lent));
+        Ok(())
+    }
+
+    /// Gives the buffer to a graph. Nothing runs yet, so the fences are left to each replay.
+    #[cold]
+    fn capture(&self, capture: &Capture, mode: Mode, whole: bool) -> Result<()> {
+        let footprint = Footprint::of(capture)?;
+        if self.bytes() == 0 {
+            return Ok(());
         }
+        let mut uses = self.uses()?;
+        let graphs = uses.enter_graphs(self.address(), whole);
+        graphs.admit(Some(footprint.id()), mode, whole)?;
+        graphs.touch(footprint.id(), mode);
+        // The graph keeps what it allocated only if that outlives the capture.
+        let born = graphs.born_in == Some(footprint.id());
+        drop(uses);
+        if born { Ok(()) } else { footprint.keep(self.record(), mode, self.bytes()) }
+    }
+
+    /// Marks a new buffer as allocated by a capture under way.
+    pub(crate) fn born_in(&self, capture: CaptureId) -> Result<&Record> {
+        let mut uses = self.uses()?;
+        let graphs = uses.enter_graphs(self.address(), true);
+        graphs.touch(capture, Mode::Write);
+        graphs.born_in = Some(capture);
+        Ok(self.record())
     }
 
     /// Blocks until the host may use the buffer, or `part` of a split one.
@@ -156,7 +195,13 @@ impl Storage {
         // Another thread may be queueing work on another part, so a part neither trusts nor
         // improves what is known of the whole.
         let whole = part.is_none();
-        if whole && self.queued.load(Relaxed) <= allowed {
+        if let Some(uses) = self.uses.get()
+            && let Some(graphs) = &mut uses.lock()?.graphs
+        {
+            graphs.admit(None, mode, whole)?;
+            // From here no replay that conflicts can start. Those before it left `queued` as it was.
+            graphs.lend(None, mode);
+        } else if whole && self.queued.load(Relaxed) <= allowed {
             return Ok(());
         }
         match self.uses.get() {
@@ -174,14 +219,18 @@ impl Storage {
     }
 
     pub(super) fn hand_off(&mut self) -> Result<()> {
-        self.uses()?.hand_off()
+        let mut uses = self.uses()?;
+        uses.graphs.iter_mut().for_each(|graphs| graphs.end_loans());
+        uses.hand_off()
     }
 
     fn uses(&self) -> Result<MutexGuard<'_, Uses>> {
         not_forked()?;
-        self.uses
-            .get_or_init(|| Box::new(Mutex::new(Uses::new(Stream::clone(&self.origin)))))
-            .lock()
+        self.record().lock()
+    }
+
+    fn record(&self) -> &Record {
+        self.uses.get_or_init(|| Arc::new(Mutex::new(Uses::new(Stream::clone(&self.origin)))))
     }
 
     /// Frees the block. After this, whatever it returns, only the drop may follow.
@@ -206,6 +255,9 @@ impl Storage {
 
     #[inline(never)]
     fn free_elsewhere(&mut self) -> Result<()> {
+        if !matches!(*self.owner, Owner::Gone) && self.leave_to_graphs() {
+            return Ok(());
+        }
         // Whatever fails below, the owner is leaked with the block, which keeps the memory valid.
         let owner = mem::replace(&mut self.owner, ManuallyDrop::new(Owner::Gone));
         if matches!(*owner, Owner::Gone) {
@@ -236,6 +288,23 @@ impl Storage {
         Ok(())
     }
 
+    /// If a graph holds the buffer, moves all of it into the record, for the last graph to free.
+    fn leave_to_graphs(&mut self) -> bool {
+        let Some(Ok(mut uses)) = self.uses.get().map(|record| record.lock()) else { return false };
+        let Some(graphs) = uses.graphs.as_mut().filter(|graphs| graphs.is_held()) else {
+            return false;
+        };
+        graphs.adopt(Self {
+            block: mem::replace(&mut self.block, Block::unowned(0, 0)),
+            owner: mem::replace(&mut self.owner, ManuallyDrop::new(Owner::Gone)),
+            // SAFETY: `Gone` keeps the original from any more use, so this is a move.
+            origin: unsafe { std::ptr::read(&self.origin) },
+            uses: self.uses.clone(),
+            queued: AtomicUsize::new(WRITES),
+        });
+        true
+    }
+
     /// Orders every use before the end of one stream that `owner` takes a free on. `None` stands
     /// for `origin`.
     fn gather(&self, owner: &Owner) -> Result<Option<Stream>> {
@@ -247,6 +316,7 @@ impl Storage {
             Owner::Foreign(_) | Owner::Gone => false,
         };
         if at_home { uses.gather() } else { uses.write(&self.origin) }?;
+        uses.graphs = None;
         Ok(Some(uses.home.clone()))
     }
 

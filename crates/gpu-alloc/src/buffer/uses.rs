@@ -11,14 +11,16 @@ use gpu_core::sys::Address;
 use gpu_core::{Result, Stream};
 use gpu_event::Event;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Mode {
+use super::graphs::InGraphs;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Mode {
     Read,
     Write,
 }
 
-/// The record of a buffer that has met more than one stream.
-pub(super) struct Uses {
+/// The record of a buffer that has met more than one stream, or a graph.
+pub(crate) struct Uses {
     pub(super) home: Stream,
     /// After a hand-off: the point on `home` that every earlier use comes before.
     ready: Option<Arc<Event>>,
@@ -28,11 +30,34 @@ pub(super) struct Uses {
     /// Such a use may not be queued yet when the next is declared, so none is ever struck off
     /// until the whole buffer is borrowed again.
     parts: Vec<(Stream, Range<Address>)>,
+    /// From the first capture that touches it until it is freed.
+    pub(crate) graphs: Option<Box<InGraphs>>,
 }
 
 impl Uses {
     pub(super) fn new(home: Stream) -> Self {
-        Self { home, ready: None, readers: Vec::new(), parts: Vec::new() }
+        Self { home, ready: None, readers: Vec::new(), parts: Vec::new(), graphs: None }
+    }
+
+    /// Starts keeping what graphs need, if that has not begun.
+    pub(super) fn enter_graphs(&mut self, address: Address, whole: bool) -> &mut InGraphs {
+        self.graphs.get_or_insert_with(|| {
+            let mut graphs = Box::new(InGraphs::new(address));
+            // The other parts of a split buffer may be borrowed still.
+            let others = self.parts.iter().filter(|_| !whole);
+            others.for_each(|(user, _)| graphs.lend(Some(user), Mode::Write));
+            graphs
+        })
+    }
+
+    /// A use by a replay, whose loans have been checked.
+    pub(crate) fn replay(&mut self, stream: &Stream, mode: Mode) -> Result<()> {
+        // Work on a part may not be queued yet. It can only be this stream's, which must become home.
+        if mode == Mode::Read && self.parts.is_empty() {
+            self.read(stream)
+        } else {
+            self.write(stream)
+        }
     }
 
     pub(super) fn read(&mut self, stream: &Stream) -> Result<()> {

@@ -15,8 +15,8 @@ use super::location::{device_location, page_properties, read_write};
 use super::{Cuda, call};
 use crate::{
     Address, Advice, Driver, DriverResult, EventFlags, HostFunction, LaunchShape, Location,
-    MemoryKind, Pitched, PoolUsage, Properties, RawContext, RawEvent, RawFunction, RawModule,
-    RawPage, RawPool, RawStream, Status, Version,
+    MemoryKind, Pitched, PoolUsage, Properties, RawContext, RawEvent, RawFunction, RawGraph,
+    RawModule, RawPage, RawPool, RawStream, Status, Version,
 };
 
 /// Makes the call in the device's context. With `=> name = initial`, returns that out-parameter.
@@ -134,6 +134,28 @@ unsafe impl Driver for Cuda {
         data: *mut c_void,
     ) -> DriverResult<()> {
         within!(self, device, cuLaunchHostFunc(stream.into(), Some(function), data))
+    }
+
+    unsafe fn capture_begin(&self, device: u32, stream: RawStream) -> DriverResult<()> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        within!(self, device, cuStreamBeginCapture_v2(stream.into(), mode))
+    }
+
+    unsafe fn capture_end(&self, device: u32, stream: RawStream) -> DriverResult<RawGraph> {
+        unsafe { self.instantiate_capture(device, stream) }
+    }
+
+    unsafe fn graph_launch(
+        &self,
+        device: u32,
+        graph: RawGraph,
+        stream: RawStream,
+    ) -> DriverResult<()> {
+        within!(self, device, cuGraphLaunch(graph.into(), stream.into()))
+    }
+
+    unsafe fn graph_destroy(&self, device: u32, graph: RawGraph) -> DriverResult<()> {
+        within!(self, device, cuGraphExecDestroy(graph.into()))
     }
 
     fn event_create(&self, device: u32, flags: EventFlags) -> DriverResult<RawEvent> {

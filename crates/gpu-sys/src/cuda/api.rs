@@ -86,6 +86,13 @@ entry_points! {
         cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
         cuLaunchHostFunc(CUstream, CUhostFn, *mut c_void);
 
+        cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
+        cuStreamEndCapture(CUstream, *mut CUgraph);
+        cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, c_ulonglong);
+        cuGraphDestroy(CUgraph);
+        cuGraphLaunch(CUgraphExec, CUstream);
+        cuGraphExecDestroy(CUgraphExec);
+
         cuEventCreate(*mut CUevent, c_uint);
         cuEventDestroy_v2(CUevent);
         cuEventRecord(CUevent, CUstream);

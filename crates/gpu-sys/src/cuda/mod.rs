@@ -2,6 +2,7 @@
 
 mod adapter;
 mod api;
+mod graph;
 mod location;
 mod module;
 mod properties;

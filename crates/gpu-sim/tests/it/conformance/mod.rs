@@ -31,6 +31,7 @@ macro_rules! on_both {
 mod current_context;
 mod devices;
 mod events;
+mod graphs;
 mod memory;
 mod modules;
 mod paging;

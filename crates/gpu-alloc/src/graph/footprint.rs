@@ -1,0 +1,186 @@
+//! The buffers that one graph touches, and ordering its replays against their other uses.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use gpu_core::sys::{Address, MemoryKind};
+use gpu_core::{Attachment, Capture, Result, Stream};
+
+use super::scratch::Scratch;
+use crate::buffer::{CaptureId, Hold, Mode, Record, Storage, Uses};
+use crate::sync::Mutex;
+use crate::{Allocator, Request};
+
+pub(crate) struct Footprint {
+    pub(super) state: Mutex<State>,
+    pub(super) scratch: Arc<Scratch>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// By the address of the record, which is the order that replays lock them in.
+    entries: BTreeMap<usize, Entry>,
+    /// The buffers allocated in the capture. Those still alive at its end become entries.
+    born: Vec<(Weak<Mutex<Uses>>, Range<Address>)>,
+    /// All of the pool's memory that the capture was given, sorted and merged at its end.
+    used: Vec<Range<Address>>,
+    /// The bytes of the buffers from outside the pool.
+    pub(super) kept_bytes: usize,
+}
+
+struct Entry {
+    record: Record,
+    role: Role,
+}
+
+enum Role {
+    Uses(Mode, #[allow(dead_code, reason = "held for its drop")] Hold),
+    /// The buffer is a later graph's result, in memory that this graph uses for something else.
+    Overwrites,
+}
+
+fn key(record: &Record) -> usize {
+    Arc::as_ptr(record).addr()
+}
+
+impl Footprint {
+    pub(super) fn new(scratch: Arc<Scratch>) -> Self {
+        Self { state: Mutex::default(), scratch }
+    }
+
+    /// That of `capture`, with a pool of its own unless it was given one.
+    pub(crate) fn of(capture: &Capture) -> Result<Arc<Self>> {
+        capture.attachment(|| Self::new(Scratch::new(capture.target())))
+    }
+
+    pub(crate) fn id(&self) -> CaptureId {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// Keeps a buffer from outside the capture, of `bytes`, that the capture uses.
+    pub(crate) fn keep(&self, record: &Record, mode: Mode, bytes: usize) -> Result<()> {
+        let mut state = self.state.lock()?;
+        match state.entries.get_mut(&key(record)) {
+            Some(Entry { role: Role::Uses(known, _), .. }) => *known = mode.max(*known),
+            _ => {
+                state.hold(record.clone(), mode)?;
+                state.kept_bytes += bytes;
+            }
+        }
+        Ok(())
+    }
+
+    /// Serves an allocation made inside the capture.
+    pub(crate) fn allocate(
+        &self,
+        allocator: Arc<dyn Allocator>,
+        request: &Request,
+    ) -> Result<Storage> {
+        let stream = &self.scratch.stream;
+        // The host fills such memory during the capture, once, so no other buffer may reuse it.
+        if allocator.kind() != MemoryKind::Device {
+            return Storage::from_allocator(allocator, request, stream);
+        }
+        let (piece, range) = self.scratch.take(&allocator, request)?;
+        let address = request.place(range.start);
+        let storage = Storage::foreign(address, request.bytes(), stream, Box::new(piece));
+        let record = storage.born_in(self.id())?;
+        let mut state = self.state.lock()?;
+        state.born.push((Arc::downgrade(record), range.clone()));
+        state.used.push(range);
+        drop(state);
+        Ok(storage)
+    }
+
+    fn finish(&self, succeeded: bool) -> Result<()> {
+        let others: Vec<_> =
+            self.scratch.state.lock()?.graphs.iter().filter_map(Weak::upgrade).collect();
+        let mut state = self.state.lock()?;
+        let born = std::mem::take(&mut state.born).into_iter();
+        let results: Vec<_> = born.filter_map(|(weak, at)| Some((weak.upgrade()?, at))).collect();
+        for (record, _) in &results {
+            state.hold(record.clone(), Mode::Write)?;
+        }
+        state.used.sort_unstable_by_key(|range| range.start);
+        state.used.dedup_by(|next, merged| {
+            let touches = next.start <= merged.end;
+            if touches {
+                merged.end = merged.end.max(next.end);
+            }
+            touches
+        });
+        let records: Vec<_> = state.entries.values().map(|entry| entry.record.clone()).collect();
+        drop(state);
+        // Results that outlive a failed capture still lie in the other graphs' memory.
+        for other in others.iter().filter(|other| other.id() != self.id()) {
+            other.state.lock()?.overwrite(&results);
+        }
+        for record in records {
+            record.lock()?.graphs.iter_mut().for_each(|graphs| graphs.close(self.id()));
+        }
+        tracing::debug!(succeeded, results = results.len(), "a capture has its buffers");
+        Ok(())
+    }
+}
+
+impl State {
+    fn hold(&mut self, record: Record, mode: Mode) -> Result<()> {
+        let role = Role::Uses(mode, Hold::new(record.clone())?);
+        self.entries.insert(key(&record), Entry { record, role });
+        Ok(())
+    }
+
+    /// Notes which of a later graph's `results` lie in this one's memory.
+    fn overwrite(&mut self, results: &[(Record, Range<Address>)]) {
+        self.entries.retain(|_, entry| {
+            matches!(entry.role, Role::Uses(..)) || Arc::strong_count(&entry.record) > 1
+        });
+        for (record, range) in results {
+            let next = self.used.partition_point(|used| used.end <= range.start);
+            if self.used.get(next).is_some_and(|used| used.start < range.end) {
+                let entry = Entry { record: record.clone(), role: Role::Overwrites };
+                self.entries.insert(key(record), entry);
+            }
+        }
+    }
+}
+
+impl Role {
+    fn mode(&self) -> Mode {
+        match self {
+            Self::Uses(mode, _) => *mode,
+            Self::Overwrites => Mode::Write,
+        }
+    }
+}
+
+impl Attachment for Footprint {
+    fn captured(&self, succeeded: bool) {
+        if let Err(error) = self.finish(succeeded) {
+            tracing::warn!(%error, "leaking a capture's buffers");
+        }
+    }
+
+    fn replay(&self, stream: &Stream, launch: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        let state = self.state.lock()?;
+        // They stay locked until the replay is queued, so that no fence can slip in before it.
+        let mut locked = Vec::with_capacity(state.entries.len());
+        for Entry { record, role } in state.entries.values() {
+            let uses = record.lock()?;
+            // A buffer that has been freed has left the graphs.
+            if let Some(graphs) = &uses.graphs {
+                graphs.admit_replay(stream, role.mode())?;
+                locked.push((uses, role));
+            }
+        }
+        locked.iter_mut().try_for_each(|(uses, role)| uses.replay(stream, role.mode()))?;
+        launch()?;
+        for (uses, role) in &mut locked {
+            if let Some(graphs) = &mut uses.graphs {
+                graphs.overwritten = matches!(role, Role::Overwrites);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,92 @@
+//! Sharing memory among graphs, and counting it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use gpu_core::{Error, Graph, Result, Stream};
+
+use super::Footprint;
+use super::scratch::Scratch;
+
+/// Device memory that several graphs of one stream share for what they allocate while captured.
+///
+/// Their replays take turns on that stream, so together they need about as much as the largest.
+/// Capture that one first. The memory comes from whichever allocator the closure calls, and goes back
+/// when the pool, its graphs and their results have all gone.
+///
+/// A result allocated inside one capture may lie in memory that an earlier graph uses. Once that
+/// graph has been replayed, reading the result is an error until it has been written again.
+///
+/// ```
+/// use gpu_alloc::{Error, GraphPool, Heap};
+///
+/// # let device = gpu_alloc::Device::with_driver(gpu_sim::Sim::new(), 0)?;
+/// let (stream, memory) = (device.stream()?, Heap::new(&device)?);
+/// let mut pool = GraphPool::new(&stream);
+/// let mut graphs = Vec::new();
+/// for batch in [8, 4, 2] {
+///     let step = |stream: &_| memory.zeroed::<u8>(batch << 20, stream).map(drop);
+///     graphs.push(pool.capture::<_, Error>(step)?.0);
+/// }
+/// assert_eq!(pool.held()?, 8 << 20);
+/// # Ok::<(), Error>(())
+/// ```
+pub struct GraphPool(Arc<Scratch>);
+
+impl GraphPool {
+    /// An empty pool for graphs that replay on `stream`.
+    pub fn new(stream: &Stream) -> Self {
+        Self(Scratch::new(stream))
+    }
+
+    /// As [`Stream::capture`], allocating from this pool.
+    pub fn capture<T, E: From<Error>>(
+        &mut self,
+        record: impl FnOnce(&Stream) -> Result<T, E>,
+    ) -> Result<(Graph, T), E> {
+        self.0.stream.capture(|stream| {
+            if let Some(capture) = stream.as_capture() {
+                let footprint = capture.attachment(|| Footprint::new(self.0.clone()))?;
+                let graphs = &mut self.0.state.lock()?.graphs;
+                graphs.retain(|graph| graph.strong_count() > 0);
+                graphs.push(Arc::downgrade(&footprint));
+            }
+            record(stream)
+        })
+    }
+
+    /// The stream that its graphs replay on.
+    pub fn stream(&self) -> &Stream {
+        &self.0.stream
+    }
+
+    /// The bytes that it has taken from allocators.
+    pub fn held(&self) -> Result<usize> {
+        Ok(self.0.state.lock()?.held)
+    }
+}
+
+impl fmt::Debug for GraphPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("GraphPool").field(self.stream()).finish()
+    }
+}
+
+/// The bytes that one graph keeps from being freed. Allocators count both parts as live.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GraphMemory {
+    /// Its pool, for the device memory allocated inside the capture. Other graphs may share it.
+    pub pool: usize,
+    /// The other buffers that it uses, whether or not the program still has them.
+    pub buffers: usize,
+}
+
+impl GraphMemory {
+    /// What `graph` keeps now.
+    pub fn of(graph: &Graph) -> Result<Self> {
+        let Some(footprint) = graph.attachment::<Footprint>() else { return Ok(Self::default()) };
+        let pool = footprint.scratch.state.lock()?.held;
+        Ok(Self { pool, buffers: footprint.state.lock()?.kept_bytes })
+    }
+}

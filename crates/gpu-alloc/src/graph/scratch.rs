@@ -1,0 +1,93 @@
+//! The device memory behind a graph pool.
+
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use gpu_core::sys::Address;
+use gpu_core::{Error, Result, Stream};
+
+use super::Footprint;
+use crate::buffer::Storage;
+use crate::placement::{Arena, Extent, NodeId};
+use crate::sync::Mutex;
+use crate::{Allocator, Request};
+
+/// The least that a pool takes at a time, where there is room.
+const SLAB: usize = 2 << 20;
+
+/// Memory that only work on `stream` uses, so whatever is free may be given out again at once.
+pub(super) struct Scratch {
+    pub(super) stream: Stream,
+    pub(super) state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// Apart for each allocator, since its memory may be special and its limit is its own.
+    sources: Vec<(Arc<dyn Allocator>, Arena)>,
+    slabs: Vec<Storage>,
+    pub(super) held: usize,
+    pub(super) graphs: Vec<Weak<Footprint>>,
+}
+
+/// Part of a pool's memory, which goes back on drop.
+pub(super) struct Piece {
+    scratch: Arc<Scratch>,
+    source: usize,
+    node: NodeId,
+}
+
+impl Scratch {
+    pub(super) fn new(stream: &Stream) -> Arc<Self> {
+        Arc::new(Self { stream: stream.clone(), state: Mutex::default() })
+    }
+
+    /// Takes room for `request`, growing from `allocator` if there is none.
+    pub(super) fn take(
+        self: &Arc<Self>,
+        allocator: &Arc<dyn Allocator>,
+        request: &Request,
+    ) -> Result<(Piece, Range<Address>)> {
+        let len = request.padded() as u64;
+        loop {
+            let mut state = self.state.lock()?;
+            let known = state.sources.iter().position(|(known, _)| Arc::ptr_eq(known, allocator));
+            let source = known.unwrap_or_else(|| {
+                state.sources.push((allocator.clone(), Arena::default()));
+                state.sources.len() - 1
+            });
+            let arena = &mut state.sources[source].1;
+            if let Some(free) = arena.find(len) {
+                let (node, start) = arena.take_front(free, len);
+                return Ok((Piece { scratch: self.clone(), source, node }, start..start + len));
+            }
+            // An allocator that makes room may drop buffers of this very pool.
+            drop(state);
+            let slab = self.slab(allocator, request)?;
+            let mut state = self.state.lock()?;
+            let (len, region) = (slab.bytes() as u64, state.slabs.len() as u32);
+            state.sources[source].1.insert(Extent { start: slab.address(), len, region });
+            state.held += slab.bytes();
+            state.slabs.push(slab);
+        }
+    }
+
+    fn slab(&self, allocator: &Arc<dyn Allocator>, request: &Request) -> Result<Storage> {
+        let exact = request.padded();
+        let of = |bytes| {
+            Storage::from_allocator(allocator.clone(), &request.resized(bytes), &self.stream)
+        };
+        match of(exact.max(SLAB)) {
+            Err(Error::OutOfMemory(_)) if exact < SLAB => of(exact),
+            result => result,
+        }
+    }
+}
+
+impl Drop for Piece {
+    fn drop(&mut self) {
+        if let Ok(mut state) = self.scratch.state.lock() {
+            state.sources[self.source].1.free(self.node);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Captured work, ready to replay.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use gpu_sys::{RawGraph, fork};
+
+use crate::point::Point;
+use crate::{Attachment, Error, GraphError, Result, Stream, capture};
+
+/// What a capture has been given to keep.
+#[derive(Default)]
+pub(crate) struct Contents {
+    pub(crate) attachments: Vec<Arc<dyn Attachment>>,
+    pub(crate) kept: Vec<Box<dyn Any + Send + Sync>>,
+}
+
+impl Contents {
+    pub(crate) fn find<T: Attachment>(&self) -> Option<Arc<T>> {
+        let any = |each: &Arc<dyn Attachment>| each.clone() as Arc<dyn Any + Send + Sync>;
+        self.attachments.iter().find_map(|each| any(each).downcast().ok())
+    }
+}
+
+/// Work recorded by [`Stream::capture`], with everything that it uses.
+///
+/// If it holds more than buffers, such as a kernel, dropping it blocks until its last replay has run.
+pub struct Graph {
+    raw: RawGraph,
+    stream: Stream,
+    contents: Contents,
+    /// The end of the last replay, if anything is kept. The driver also needs launches to take turns.
+    last: Mutex<Option<Point>>,
+}
+
+impl Graph {
+    pub(crate) fn new(raw: RawGraph, stream: Stream, contents: Contents) -> Self {
+        Self { raw, stream, contents, last: Mutex::new(None) }
+    }
+
+    /// Queues the work again on [`stream`](Self::stream), which first waits for other streams' uses
+    /// of its buffers, as it would for the same calls made one by one.
+    pub fn replay(&self) -> Result<()> {
+        if fork::is_child() {
+            return Err(Error::Forked);
+        } else if capture::target().is_some() {
+            return Err(GraphError::NotCapturable { what: "a replay" }.into());
+        }
+        let _span = tracing::trace_span!("replay", stream = self.stream.index()).entered();
+        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        if last.is_none() && !self.contents.kept.is_empty() {
+            *last = Some(Point::new(self.stream.device())?);
+        }
+        self.surrounded(&self.contents.attachments, &mut || {
+            let device = self.stream.device();
+            // SAFETY: the graph and its stream are live, and it keeps what its work uses.
+            Ok(unsafe {
+                device.driver()?.graph_launch(device.ordinal(), self.raw, self.stream.raw())
+            }?)
+        })?;
+        // The replay is queued, so this is no failure: the drop then waits for the whole stream.
+        if let Some(point) = &mut *last {
+            point.cover(&self.stream);
+        }
+        Ok(())
+    }
+
+    /// The stream that it replays on.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// The attachment of type `T` that its capture was given, if any.
+    pub fn attachment<T: Attachment>(&self) -> Option<Arc<T>> {
+        self.contents.find()
+    }
+
+    /// The driver's executable graph. It stays owned by this one.
+    pub fn raw(&self) -> RawGraph {
+        self.raw
+    }
+
+    fn surrounded(
+        &self,
+        by: &[Arc<dyn Attachment>],
+        launch: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        match by.split_first() {
+            Some((first, rest)) => {
+                first.replay(&self.stream, &mut || self.surrounded(rest, launch))
+            }
+            None => launch(),
+        }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        let last = self.last.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if let Some(Err(error)) = last.as_ref().map(|point| point.settle(&self.stream)) {
+            tracing::warn!(%error, "leaking what a graph kept alive");
+            std::mem::forget(std::mem::take(&mut self.contents.kept));
+        }
+        let device = self.stream.device();
+        let destroy = || -> Result<()> {
+            // SAFETY: this is the graph's last use. The driver lets a queued replay finish.
+            Ok(unsafe { device.driver()?.graph_destroy(device.ordinal(), self.raw) }?)
+        };
+        if let Err(error) = destroy() {
+            tracing::warn!(%error, "leaking a graph");
+        }
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Graph({:#x} for {:?})", self.raw.0, self.stream)
+    }
+}
