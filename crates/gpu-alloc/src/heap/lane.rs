@@ -28,10 +28,12 @@ pub(super) struct Placed {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Recent {
-    len: u64,
-    start: Address,
+struct Last {
+    /// 0 once anything else has happened.
     node: NodeId,
+    start: Address,
+    len: u64,
+    freed: bool,
 }
 
 /// All free memory here may be used by the lane's stream at once, and by no other.
@@ -39,9 +41,10 @@ struct Recent {
 #[repr(align(128))]
 pub(super) struct Lane {
     pub(super) arena: Arena,
-    /// The block freed last, still taken in the arena; a length of 0 is none. A request of the same
-    /// size gets it without a merge and a split, and anything else settles it first.
-    recent: Recent,
+    /// The block allocated last. If it is freed before anything else happens, it stays taken in the
+    /// arena for the moment: a request of the same size would be put just there, and so a temporary
+    /// in a loop needs no merge and no split.
+    last: Last,
     /// The blocks that are seen through a window.
     stitched: Slab<(Vec<NodeId>, WindowUse)>,
     pub(super) live: usize,
@@ -66,29 +69,30 @@ impl Lane {
             return None;
         }
         let len = request.padded() as u64;
-        let (node, start) = if self.recent.len == len {
-            self.recent.len = 0;
-            (self.recent.node, self.recent.start)
-        } else {
-            self.take_from_arena(len)?
-        };
+        if self.last.freed && self.last.len == len {
+            self.last.freed = false;
+        } else if !self.take_from_arena(len) {
+            return None;
+        }
         self.count_in(request.bytes());
-        Some(Placed { ticket: Ticket(node), start })
+        Some(Placed { ticket: Ticket(self.last.node), start: self.last.start })
     }
 
     #[inline(never)]
-    fn take_from_arena(&mut self, len: u64) -> Option<(NodeId, Address)> {
+    fn take_from_arena(&mut self, len: u64) -> bool {
         self.settle();
-        self.arena.take(len)
+        let Some((node, start)) = self.arena.take(len) else { return false };
+        self.last = Last { node, start, len, freed: false };
+        true
     }
 
-    /// Gives the block freed last to the arena, which is then the whole truth.
+    /// Forgets the last block, after which the arena is the whole truth.
     #[inline(always)]
     pub(super) fn settle(&mut self) {
-        if self.recent.len != 0 {
-            self.recent.len = 0;
-            self.arena.free(self.recent.node);
+        if std::mem::take(&mut self.last.freed) {
+            self.arena.free(self.last.node);
         }
+        self.last.node = 0;
     }
 
     /// The full search.
@@ -117,12 +121,15 @@ impl Lane {
     /// Frees a block here. The caller must unlock the lane before it drops what this returns.
     #[inline(always)]
     pub(super) fn free(&mut self, ticket: Ticket, bytes: usize) -> Option<Arc<Shared>> {
-        if ticket.0 & STITCHED == 0 {
-            self.settle();
-            let Extent { start, len, .. } = self.arena.extent(ticket.0);
-            self.recent = Recent { len, start, node: ticket.0 };
+        if ticket.0 == self.last.node {
+            self.last.freed = true;
         } else {
-            self.free_stitched(ticket);
+            self.settle();
+            if ticket.0 & STITCHED == 0 {
+                self.arena.free(ticket.0)
+            } else {
+                self.free_stitched(ticket)
+            }
         }
         self.count_out(bytes)
     }

@@ -23,7 +23,7 @@ use crate::placement::{Arena, Extent, Holes, stitch};
 const RESERVE_FACTOR: u64 = 4;
 
 /// Larger pages than this save little more time.
-const LARGEST_PAGE: u64 = 24 << 20;
+const LARGEST_PAGE: u64 = 16 << 20;
 
 /// Physical memory at `start` in the main range.
 #[derive(Clone, Copy)]
@@ -105,7 +105,7 @@ impl Pages {
     /// quick; but a page can be stitched or released only while all of it is free, so they stay
     /// small beside both the request and the heap.
     fn page_size(&self, request: u64) -> u64 {
-        let size = (request / 2).min((self.held + request) / 64).min(LARGEST_PAGE);
+        let size = (request / 2).min((self.held + request) / 96).min(LARGEST_PAGE);
         (size / self.granule).max(1) * self.granule
     }
 

@@ -15,6 +15,11 @@ pub(super) const EDGE: Class = Class::MAX - 1;
 /// nodes that are too small, but it is also where a block of exactly the same size lies.
 const QUICK_SEARCH: usize = 4;
 
+/// A request of this size takes the lowest of the few smallest nodes that fit. Packing downwards
+/// leaves the top free in one piece, which halves the need for second mappings.
+const LARGE: u64 = 8 << 20;
+const LARGE_CHOICES: usize = 4;
+
 #[derive(Clone, Copy, Default)]
 pub(super) struct Node {
     pub(super) start: u64,
@@ -82,13 +87,41 @@ impl Arena {
     /// free node that is within 3% of `len`.
     #[inline(always)]
     pub(crate) fn take(&mut self, len: u64) -> Option<(NodeId, u64)> {
-        let id = self.find_within(len, QUICK_SEARCH)?;
+        let id = self.find_quickly(len)?;
         Some(self.take_front(id, len))
     }
 
     /// A free node of at least `len` bytes, if there is any.
     pub(crate) fn find(&self, len: u64) -> Option<NodeId> {
-        self.find_within(len, QUICK_SEARCH).or_else(|| self.find_within(len, usize::MAX))
+        self.find_quickly(len).or_else(|| self.find_within(len, usize::MAX))
+    }
+
+    #[inline(always)]
+    fn find_quickly(&self, len: u64) -> Option<NodeId> {
+        let first = self.find_within(len, QUICK_SEARCH)?;
+        if len < LARGE {
+            return Some(first);
+        }
+        let (mut id, mut lowest) = (first, (self.node(first).start, first));
+        for _ in 1..LARGE_CHOICES {
+            let Some(next) = self.next_free(id) else { break };
+            id = next;
+            if self.node(id).len >= len {
+                lowest = lowest.min((self.node(id).start, id));
+            }
+        }
+        Some(lowest.1)
+    }
+
+    /// The free node after `id` in the order of their classes.
+    #[inline(always)]
+    fn next_free(&self, id: NodeId) -> Option<NodeId> {
+        match self.node(id) {
+            &Node { next: 0, class, .. } => {
+                Some(self.classes.head(self.classes.first_from(class + 1)?))
+            }
+            node => Some(node.next),
+        }
     }
 
     #[inline(always)]
@@ -160,14 +193,8 @@ impl Arena {
 
     /// The free nodes of at least `len` bytes.
     pub(crate) fn free_nodes(&self, len: u64) -> impl Iterator<Item = (Extent, NodeId)> {
-        let first = self.classes.first_from(class_of(len));
-        std::iter::successors(first, |class| self.classes.first_from(class + 1))
-            .flat_map(|class| {
-                let head = Some(self.classes.head(class));
-                std::iter::successors(head, |&id| {
-                    Some(self.node(id).next).filter(|&next| next != 0)
-                })
-            })
+        let first = self.classes.first_from(class_of(len)).map(|class| self.classes.head(class));
+        std::iter::successors(first, |&id| self.next_free(id))
             .map(|id| (self.extent(id), id))
             .filter(move |(extent, _)| extent.len >= len)
     }

@@ -1,0 +1,79 @@
+//! The process's heaps, one for each device.
+
+use std::ffi::c_int;
+use std::io::Write;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use gpu_alloc::{Device, Error, Heap, RawHeap};
+
+use crate::GpurtStatistics;
+use crate::failure::Failure;
+
+/// More devices than any one machine has.
+const MOST_DEVICES: usize = 128;
+
+/// Never dropped: callers free during exit, in an order that nobody controls.
+static HEAPS: [OnceLock<Box<DeviceHeap>>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
+static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
+
+pub(crate) struct DeviceHeap {
+    pub(crate) raw: RawHeap,
+    pub(crate) heap: Heap,
+    bad_frees: AtomicU64,
+}
+
+/// For a Rust program that links this crate: makes device numbers mean `devices`, such as the
+/// simulator's, rather than CUDA's. It affects heaps not yet made, and says whether it was the first.
+pub fn use_devices(devices: Vec<Device>) -> bool {
+    DEVICES.set(devices).is_ok()
+}
+
+#[inline(always)]
+pub(crate) fn heap(device: c_int) -> Result<&'static DeviceHeap, Failure> {
+    match HEAPS.get(device as usize).and_then(OnceLock::get) {
+        Some(heap) => Ok(heap),
+        None => create(device),
+    }
+}
+
+#[cold]
+fn create(number: c_int) -> Result<&'static DeviceHeap, Failure> {
+    let slot = HEAPS.get(number as usize).ok_or(Failure::NoDevice(number))?;
+    let device = match DEVICES.get() {
+        Some(devices) => devices.get(number as usize).ok_or(Failure::NoDevice(number))?.clone(),
+        None => Device::open(number as u32)?,
+    };
+    // A heap that loses the race to another thread's has no memory yet, and just goes.
+    let heap = Heap::new(&device)?;
+    Ok(slot.get_or_init(|| {
+        Box::new(DeviceHeap { raw: RawHeap::new(&heap), heap, bad_frees: AtomicU64::new(0) })
+    }))
+}
+
+impl DeviceHeap {
+    /// A free returns nothing, so few callers would ever learn of a bad one otherwise.
+    #[cold]
+    pub(crate) fn note_bad_free(&self, error: &Error) {
+        if matches!(error, Error::WrongAllocator { .. })
+            && self.bad_frees.fetch_add(1, Relaxed) == 0
+        {
+            let _ = writeln!(
+                std::io::stderr(),
+                "gpurt: ignored a free: {error}; any more are only counted"
+            );
+        }
+    }
+
+    pub(crate) fn statistics(&self) -> Result<GpurtStatistics, Error> {
+        let usage = self.heap.usage()?;
+        Ok(GpurtStatistics {
+            held: usage.held as u64,
+            peak_held: self.heap.heap_statistics()?.peak_held as u64,
+            live: usage.live as u64,
+            pending: usage.pending as u64,
+            blocks: usage.blocks as u64,
+            bad_frees: self.bad_frees.load(Relaxed),
+        })
+    }
+}
