@@ -1,6 +1,7 @@
 //! A warm `Buffer` from the heap against the driver's stream-ordered pool.
 
 use std::hint::black_box;
+use std::time::Duration;
 
 use anyhow::Result;
 use gpu_alloc::Heap;
@@ -26,21 +27,45 @@ fn run(rows: &mut Rows) -> Result<()> {
     let device = Device::open(0)?;
     let (heap, stream) = (Heap::new(&device)?, device.stream()?);
     let raw = stream.raw();
-    let ours = || batch(|| heap.alloc::<u8>(black_box(BYTES), &stream).map(|b| drop(black_box(b))));
-    let baseline = || {
+    let ours = |size: fn(usize) -> usize| {
+        batch_of(size, |bytes| {
+            heap.alloc::<u8>(bytes, &stream).map(|buffer| _ = black_box(&buffer))
+        })
+    };
+    let baseline = |size: fn(usize) -> usize| {
         stream.synchronize()?;
-        batch(|| {
+        batch_of(size, |bytes| {
             let mut address = 0;
             // SAFETY: the stream is live, and the block is freed once, unused.
             unsafe {
-                allocate(&mut address, BYTES, raw).check("cuMemAllocAsync")?;
+                allocate(&mut address, bytes, raw).check("cuMemAllocAsync")?;
                 free(address, raw).check("cuMemFreeAsync")
             }
         })
     };
     in_context(&device, || {
         keep_default_pool(&device)?;
-        compare(rows, NAME, ours, baseline)
+        compare(rows, NAME, || ours(|_| BYTES), || baseline(|_| BYTES))?;
+        // No size follows itself here, so each pair splits a free block and merges it again.
+        let varying = |turn: usize| BYTES + turn % 64 * 4096;
+        compare(rows, "alloc/buffer-pair-varying", || ours(varying), || baseline(varying))
+    })
+}
+
+/// One batch of calls, each with the next size.
+#[inline(always)]
+fn batch_of<E>(
+    size: fn(usize) -> usize,
+    mut call: impl FnMut(usize) -> Result<(), E>,
+) -> Result<Duration>
+where
+    anyhow::Error: From<E>,
+{
+    let sizes: [usize; 64] = black_box(std::array::from_fn(size));
+    let mut turn = 0;
+    batch(|| {
+        turn += 1;
+        call(sizes[turn % 64])
     })
 }
 

@@ -4,7 +4,9 @@
 
 mod buffer;
 mod event;
+mod fresh_shapes;
 mod harness;
+mod live_blocks;
 mod micro;
 mod raw;
 mod traces;
@@ -16,7 +18,8 @@ use anyhow::Result;
 use clap::Parser;
 use harness::Group;
 
-const GROUPS: &[Group] = &[traces::GROUP, buffer::GROUP, event::GROUP];
+const GROUPS: &[Group] =
+    &[traces::GROUP, buffer::GROUP, live_blocks::GROUP, fresh_shapes::GROUP, event::GROUP];
 
 /// Runs the side-by-side benchmarks on GPU 0
 #[derive(Parser)]

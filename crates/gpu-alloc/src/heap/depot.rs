@@ -29,6 +29,8 @@ pub(super) struct Depot {
     pub(super) unbound_allocations: u64,
     /// The count of allocations that pays for the watches so far.
     pub(super) watches_paid: u64,
+    /// The thread of the last miss.
+    pub(super) last_thread: Option<ThreadId>,
     pub(super) device: Device,
     pub(super) events: EventPool,
 }
@@ -70,6 +72,7 @@ impl Depot {
             prune_at: 8,
             unbound_allocations: 0,
             watches_paid: 0,
+            last_thread: None,
             device: device.clone(),
             events: EventPool::new(device),
         }

@@ -39,8 +39,13 @@ impl Depot {
             lane.look_again.store(false, Relaxed);
             lane.watcher = None;
         });
+        // Streams on different threads may not take turns at all, however it looks from here.
+        let thread = Some(self.bindings[position].thread);
+        let same_thread = std::mem::replace(&mut self.last_thread, thread)
+            .is_none_or(|last| Some(last) == thread);
         if let Some(then) = self.bindings[position].swept_at.take() {
-            self.bindings[position].takes_turns = self.allocations(lanes) - then >= LONG_TURN;
+            self.bindings[position].takes_turns =
+                same_thread && self.allocations(lanes) - then >= LONG_TURN;
         }
         self.bindings[position].takes_turns
     }

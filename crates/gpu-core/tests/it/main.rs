@@ -1,0 +1,4 @@
+//! Devices and streams, on both drivers.
+
+mod devices;
+mod streams;
