@@ -104,7 +104,7 @@ fn run(rows: &mut Rows) -> Result<()> {
     let device = Device::open(0)?;
     let stream = device.stream()?;
     let baseline = measure(&*DriverPool::new(&device)?, &stream, |_| Ok(()))?;
-    for (suffix, slack) in [("", 2), ("-slack-25", 25)] {
+    for (suffix, slack) in [("", 2), ("-slack-10", 10)] {
         let heap = Heap::new(&device)?;
         heap.set_slack(slack)?;
         let ours = measure(&heap, &stream, |step| {
