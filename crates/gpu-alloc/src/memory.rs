@@ -3,6 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytemuck::Pod;
 use gpu_core::sys::MemoryKind;
@@ -23,6 +24,8 @@ pub struct Memory<K: Kind = OnDevice> {
     allocator: Arc<dyn Allocator>,
     /// The same allocator, if it is a bare heap, for which buffers take a shorter way.
     heap: Option<Arc<HeapHandle>>,
+    /// The bytes that graph pools have taken. Adaptors share the count of their upstream.
+    pub(crate) in_graph_pools: Arc<AtomicUsize>,
     kind: PhantomData<K>,
 }
 
@@ -37,7 +40,12 @@ impl<K: Kind> Memory<K> {
 
     /// The allocator must be of kind `K`.
     pub(crate) fn of(allocator: Arc<dyn Allocator>) -> Self {
-        Self { allocator, heap: None, kind: PhantomData }
+        Self { allocator, heap: None, in_graph_pools: Arc::default(), kind: PhantomData }
+    }
+
+    /// As [`of`](Self::of), for an adaptor over `self`.
+    pub(crate) fn adapted(&self, adaptor: Arc<dyn Allocator>) -> Self {
+        Self { in_graph_pools: self.in_graph_pools.clone(), ..Self::of(adaptor) }
     }
 
     pub(crate) fn of_heap(heap: Arc<HeapHandle>) -> Self {
@@ -84,6 +92,11 @@ impl<K: Kind> Memory<K> {
         self.allocator.usage()
     }
 
+    /// How many of its live bytes are in the pools of graphs, where no trim can reach them.
+    pub fn in_graph_pools(&self) -> usize {
+        self.in_graph_pools.load(Ordering::Relaxed)
+    }
+
     /// Returns all unused memory to the driver, and says how many bytes that was. It blocks until
     /// the work that last used that memory has run.
     pub fn trim(&self) -> Result<usize> {
@@ -121,7 +134,7 @@ impl<K: Kind> Memory<K> {
             return Ok(Storage::foreign(0, 0, stream, Box::new(())));
         }
         if let Some(capture) = stream.as_capture() {
-            return Footprint::of(capture)?.allocate(self.allocator(), &request);
+            return Footprint::of(capture)?.allocate(self, &request);
         }
         match &self.heap {
             // SAFETY: the heap has just lent it on this stream.

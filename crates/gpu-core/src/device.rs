@@ -124,6 +124,12 @@ impl Device {
         Ok(self.driver()?.context(self.ordinal())?)
     }
 
+    /// Keeps the calling thread's queries and allocations from spoiling a graph capture that another
+    /// library has begun in global mode. Call it at the start of a background thread.
+    pub fn relax_thread(&self) -> Result<()> {
+        Ok(self.driver()?.relax_thread(self.ordinal())?)
+    }
+
     /// The driver, for one raw call, which [`driver_calls`] counts. Fails in a forked child.
     #[inline]
     pub fn driver(&self) -> Result<&dyn Driver> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gpu_sys::{Address, DriverError, LoadError};
 
-use crate::{GraphError, OutOfMemory};
+use crate::{GraphError, KernelError, OutOfMemory};
 
 /// The result of a call into these crates.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -30,6 +30,15 @@ pub enum Error {
     /// A graph capture or replay was refused.
     #[error(transparent)]
     Graph(#[from] GraphError),
+    /// Device code could not be loaded or launched.
+    #[error(transparent)]
+    Kernel(Box<KernelError>),
+    /// A stream's callback panicked.
+    #[error("a callback panicked: {message}")]
+    CallbackPanicked { message: Box<str> },
+    /// The call would wait for the calling thread itself.
+    #[error("the call would never return: {what}")]
+    WouldDeadlock { what: &'static str },
     /// The ordinal is too high.
     #[error("there is no device {ordinal}: the driver sees {count}")]
     NoSuchDevice { ordinal: u32, count: u32 },
@@ -101,5 +110,11 @@ impl From<LoadError> for Error {
 impl From<OutOfMemory> for Error {
     fn from(error: OutOfMemory) -> Self {
         Self::OutOfMemory(Box::new(error))
+    }
+}
+
+impl From<KernelError> for Error {
+    fn from(error: KernelError) -> Self {
+        Self::Kernel(Box::new(error))
     }
 }

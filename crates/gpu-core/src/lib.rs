@@ -21,12 +21,16 @@
 //! ```
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod argument;
 mod attached;
 mod byte_size;
+mod callback;
 mod capture;
 mod device;
 mod error;
 mod graph;
+mod kernel;
+mod module;
 mod out_of_memory;
 mod passive;
 mod point;
@@ -34,13 +38,16 @@ mod range;
 mod stream;
 mod stream_index;
 
+pub use argument::{Argument, Arguments, ByValue};
 pub use byte_size::ByteSize;
 pub use capture::{Attachment, Capture, GraphError};
 pub use device::{Device, MemoryInfo, driver_calls};
 pub use error::{Error, Result};
 pub use gpu_sys as sys;
-pub use gpu_sys::{ComputeCapability, Driver, Properties, RawGraph, RawStream};
+pub use gpu_sys::{ComputeCapability, Driver, LaunchShape, Properties, RawGraph, RawStream};
 pub use graph::Graph;
+pub use kernel::{Kernel, KernelError};
+pub use module::Module;
 pub use out_of_memory::{Limit, OutOfMemory};
 pub use passive::PassiveStream;
 pub use range::ProfileRange;

@@ -25,6 +25,11 @@ impl Point {
         Ok(unsafe { device.driver()?.event_record(device.ordinal(), self.raw, stream.raw()) }?)
     }
 
+    pub(crate) fn is_complete(&self) -> Result<bool> {
+        // SAFETY: the event lives as long as `self`.
+        Ok(unsafe { self.device.driver()?.event_query(self.device.ordinal(), self.raw) }?)
+    }
+
     /// As [`record`](Self::record), leaving a failure for [`settle`](Self::settle) to make good.
     pub(crate) fn cover(&mut self, stream: &Stream) {
         self.behind = self.record(stream).is_err();

@@ -9,6 +9,7 @@ use std::thread::{self, ThreadId};
 
 use gpu_sys::{EventFlags, RawEvent, RawStream};
 
+use crate::callback::Callbacks;
 use crate::stream_index::StreamIndex;
 use crate::{Capture, Device, Result};
 
@@ -34,6 +35,7 @@ pub(crate) struct Inner {
     /// Whatever keeps a borrowed stream alive. An owned stream has none.
     owner: Option<Box<dyn Any + Send + Sync>>,
     fence: OnceLock<RawEvent>,
+    pub(crate) callbacks: OnceLock<Arc<Callbacks>>,
     may_block: AtomicBool,
     pub(crate) passive: AtomicUsize,
 }
@@ -88,6 +90,7 @@ impl Stream {
             thread: (raw == RawStream::PER_THREAD).then(|| thread::current().id()),
             owner,
             fence: OnceLock::new(),
+            callbacks: OnceLock::new(),
             may_block: AtomicBool::new(false),
             passive: AtomicUsize::new(0),
         }))
@@ -220,6 +223,7 @@ impl Stream {
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        self.callbacks.get().into_iter().for_each(|callbacks| callbacks.close());
         let (device, ordinal) = (&self.device, self.device.ordinal());
         let event = self.fence.get().map(|&event| {
             // SAFETY: the event is this stream's own, and this is its last use.

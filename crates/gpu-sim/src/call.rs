@@ -27,6 +27,9 @@ macro_rules! calls {
 calls! {
     Properties "properties" "cuDeviceGetAttribute";
     Context "context" "cuDevicePrimaryCtxRetain";
+    ContextPush "context_push" "cuCtxPushCurrent_v2";
+    ContextPop "context_pop" "cuCtxPopCurrent_v2";
+    RelaxThread "relax_thread" "cuThreadExchangeStreamCaptureMode";
     MemoryInfo "memory_info" "cuMemGetInfo_v2";
     Synchronize "synchronize" "cuCtxSynchronize";
     StreamPriorities "stream_priorities" "cuCtxGetStreamPriorityRange";
@@ -105,6 +108,6 @@ impl Call {
 
     /// Whether the call fails once the context has.
     pub(crate) fn needs_context(self) -> bool {
-        !matches!(self, Self::Properties | Self::Context)
+        !matches!(self, Self::Properties | Self::Context | Self::ContextPush | Self::ContextPop)
     }
 }

@@ -63,6 +63,18 @@ unsafe impl Driver for Sim {
         self.engine.call(Call::Context, device, |_| Ok(RawContext(0x100 + 16 * device as usize)))
     }
 
+    fn context_push(&self, device: u32) -> DriverResult<()> {
+        self.engine.call(Call::ContextPush, device, |_| Ok(()))
+    }
+
+    unsafe fn context_pop(&self, device: u32) -> DriverResult<()> {
+        self.engine.call(Call::ContextPop, device, |_| Ok(()))
+    }
+
+    fn relax_thread(&self, device: u32) -> DriverResult<()> {
+        self.engine.call(Call::RelaxThread, device, |_| Ok(()))
+    }
+
     fn memory_info(&self, device: u32) -> DriverResult<(usize, usize)> {
         self.engine.call(Call::MemoryInfo, device, |state| Ok(state.memory.info(device)))
     }

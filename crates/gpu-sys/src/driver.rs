@@ -126,6 +126,20 @@ pub unsafe trait Driver: Send + Sync + 'static {
     fn properties(&self, device: u32) -> DriverResult<Properties>;
     /// `cuDevicePrimaryCtxRetain`. The context then lives as long as the driver.
     fn context(&self, device: u32) -> DriverResult<RawContext>;
+    /// `cuCtxPushCurrent`, for libraries that work in the thread's current context. This and the
+    /// next are the only methods that change it.
+    fn context_push(&self, device: u32) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuCtxPushCurrent_v2"))
+    }
+    /// `cuCtxPopCurrent`. It must undo this thread's last push, which was for `device`.
+    unsafe fn context_pop(&self, device: u32) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuCtxPopCurrent_v2"))
+    }
+    /// `cuThreadExchangeStreamCaptureMode`: this thread's calls no longer spoil other threads'
+    /// captures in global mode.
+    fn relax_thread(&self, device: u32) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuThreadExchangeStreamCaptureMode"))
+    }
     /// `cuMemGetInfo`: free and total bytes.
     fn memory_info(&self, device: u32) -> DriverResult<(usize, usize)>;
     /// `cuCtxSynchronize`.

@@ -21,6 +21,8 @@ pub mod fork;
 mod handle;
 mod launch;
 mod library;
+#[cfg(feature = "nvrtc")]
+pub mod nvrtc;
 #[cfg(feature = "nvtx")]
 pub mod nvtx;
 mod pitched;

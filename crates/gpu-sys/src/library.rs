@@ -39,8 +39,59 @@ impl LibrarySpec {
         files: &["libnvtx3interop.so.1", "libnvToolsExt.so.1"],
         install: "the CUDA toolkit, or pip's nvidia-nvtx",
     };
+    /// Dense linear algebra.
+    pub const CUBLAS: Self = Self {
+        name: "cuBLAS",
+        variable: "GPURT_CUBLAS_LIBRARY",
+        files: &["libcublas.so.13", "libcublas.so.12"],
+        install: "the CUDA toolkit, or pip's nvidia-cublas",
+    };
+    /// Matrix products with fused epilogues.
+    pub const CUBLASLT: Self = Self {
+        name: "cuBLASLt",
+        variable: "GPURT_CUBLASLT_LIBRARY",
+        files: &["libcublasLt.so.13", "libcublasLt.so.12"],
+        install: "the CUDA toolkit, or pip's nvidia-cublas",
+    };
+    /// The layers of neural networks.
+    pub const CUDNN: Self = Self {
+        name: "cuDNN",
+        variable: "GPURT_CUDNN_LIBRARY",
+        files: &["libcudnn.so.9"],
+        install: "cuDNN 9, such as pip's nvidia-cudnn-cu12 or nvidia-cudnn-cu13",
+    };
+    /// Factorisations and solvers.
+    pub const CUSOLVER: Self = Self {
+        name: "cuSOLVER",
+        variable: "GPURT_CUSOLVER_LIBRARY",
+        files: &["libcusolver.so.12", "libcusolver.so.11"],
+        install: "the CUDA toolkit, or pip's nvidia-cusolver",
+    };
+    /// Sparse linear algebra.
+    pub const CUSPARSE: Self = Self {
+        name: "cuSPARSE",
+        variable: "GPURT_CUSPARSE_LIBRARY",
+        files: &["libcusparse.so.12"],
+        install: "the CUDA toolkit, or pip's nvidia-cusparse",
+    };
+    /// The compiler of CUDA C++.
+    pub const NVRTC: Self = Self {
+        name: "NVRTC",
+        variable: "GPURT_NVRTC_LIBRARY",
+        files: &["libnvrtc.so.13", "libnvrtc.so.12"],
+        install: "the CUDA toolkit, or pip's nvidia-cuda-nvrtc",
+    };
     /// Every library that these crates can use.
-    pub const ALL: &[Self] = &[Self::CUDA, Self::NVTX];
+    pub const ALL: &[Self] = &[
+        Self::CUDA,
+        Self::NVTX,
+        Self::CUBLAS,
+        Self::CUBLASLT,
+        Self::CUDNN,
+        Self::CUSOLVER,
+        Self::CUSPARSE,
+        Self::NVRTC,
+    ];
 
     /// Opens the first copy that loads.
     pub fn open(&self) -> Result<Library, LoadError> {
@@ -98,7 +149,7 @@ pub struct Library {
 }
 
 impl Library {
-    fn open(path: &Path) -> Result<Self, String> {
+    pub(crate) fn open(path: &Path) -> Result<Self, String> {
         if path.is_absolute() && !path.exists() {
             return Err("no such file".to_owned());
         }

@@ -46,7 +46,7 @@ impl<K: Kind> Memory<K> {
     fn adapt<P: Policy>(&self, policy: P) -> (Self, Arc<Adaptor<P>>) {
         let adaptor =
             Arc::new(Adaptor { policy, upstream: self.allocator(), issuer: Issuer::default() });
-        (Self::of(adaptor.clone()), adaptor)
+        (self.adapted(adaptor.clone()), adaptor)
     }
 }
 

@@ -26,6 +26,8 @@ pub struct Statistics {
     pub live: usize,
     /// The most that `live` has been.
     pub peak_live: usize,
+    /// What the pools of graphs have taken from the allocator.
+    pub in_graph_pools: usize,
     /// What the allocator holds from the driver.
     pub held: usize,
     /// The most that `held` has been after an allocation.
@@ -54,6 +56,7 @@ impl<K: Kind> Counted<K> {
         Ok(Statistics {
             live,
             peak_live: counters.peak_live.load(Relaxed).max(live),
+            in_graph_pools: self.in_graph_pools(),
             held,
             peak_held: counters.peak_held.fetch_max(held, Relaxed).max(held),
             allocations: counters.allocations.load(Relaxed),

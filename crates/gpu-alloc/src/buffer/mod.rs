@@ -1,5 +1,6 @@
 //! Typed memory that knows which streams use it.
 
+mod argument;
 mod graphs;
 mod managed;
 mod methods;

@@ -10,7 +10,7 @@ use gpu_core::{Attachment, Capture, Result, Stream};
 use super::scratch::Scratch;
 use crate::buffer::{CaptureId, Hold, Mode, Record, Storage, Uses};
 use crate::sync::Mutex;
-use crate::{Allocator, Request};
+use crate::{Kind, Memory, Request};
 
 pub(crate) struct Footprint {
     pub(super) state: Mutex<State>,
@@ -72,17 +72,18 @@ impl Footprint {
     }
 
     /// Serves an allocation made inside the capture.
-    pub(crate) fn allocate(
+    pub(crate) fn allocate<K: Kind>(
         &self,
-        allocator: Arc<dyn Allocator>,
+        memory: &Memory<K>,
         request: &Request,
     ) -> Result<Storage> {
         let stream = &self.scratch.stream;
         // The host fills such memory during the capture, once, so no other buffer may reuse it.
-        if allocator.kind() != MemoryKind::Device {
-            return Storage::from_allocator(allocator, request, stream);
+        if K::KIND != MemoryKind::Device {
+            return Storage::from_allocator(memory.allocator(), request, stream);
         }
-        let (piece, range) = self.scratch.take(&allocator, request)?;
+        let (piece, range) =
+            self.scratch.take(&memory.allocator(), &memory.in_graph_pools, request)?;
         let address = request.place(range.start);
         let storage = Storage::foreign(address, request.bytes(), stream, Box::new(piece));
         let record = storage.born_in(self.id())?;

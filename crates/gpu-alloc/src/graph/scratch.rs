@@ -1,6 +1,7 @@
 //! The device memory behind a graph pool.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use gpu_core::sys::Address;
@@ -25,9 +26,18 @@ pub(super) struct Scratch {
 pub(super) struct State {
     /// Apart for each allocator, since its memory may be special and its limit is its own.
     sources: Vec<(Arc<dyn Allocator>, Arena)>,
-    slabs: Vec<Storage>,
+    slabs: Vec<Slab>,
     pub(super) held: usize,
     pub(super) graphs: Vec<Weak<Footprint>>,
+}
+
+/// Memory from an allocator, with that allocator's count of such memory.
+struct Slab(Storage, Arc<AtomicUsize>);
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        self.1.fetch_sub(self.0.bytes(), Relaxed);
+    }
 }
 
 /// Part of a pool's memory, which goes back on drop.
@@ -42,10 +52,12 @@ impl Scratch {
         Arc::new(Self { stream: stream.clone(), state: Mutex::default() })
     }
 
-    /// Takes room for `request`, growing from `allocator` if there is none.
+    /// Takes room for `request`, growing from `allocator` if there is none, and adding that
+    /// growth to `taken`.
     pub(super) fn take(
         self: &Arc<Self>,
         allocator: &Arc<dyn Allocator>,
+        taken: &Arc<AtomicUsize>,
         request: &Request,
     ) -> Result<(Piece, Range<Address>)> {
         let len = request.padded() as u64;
@@ -68,7 +80,8 @@ impl Scratch {
             let (len, region) = (slab.bytes() as u64, state.slabs.len() as u32);
             state.sources[source].1.insert(Extent { start: slab.address(), len, region });
             state.held += slab.bytes();
-            state.slabs.push(slab);
+            taken.fetch_add(slab.bytes(), Relaxed);
+            state.slabs.push(Slab(slab, taken.clone()));
         }
     }
 

@@ -60,6 +60,19 @@ unsafe impl Driver for Cuda {
         self.primary(device).map(Into::into)
     }
 
+    fn context_push(&self, device: u32) -> DriverResult<()> {
+        unsafe { call!(self.api, cuCtxPushCurrent_v2(self.primary(device)?)) }
+    }
+
+    unsafe fn context_pop(&self, _device: u32) -> DriverResult<()> {
+        unsafe { call!(self.api, cuCtxPopCurrent_v2(&mut null_mut())) }
+    }
+
+    fn relax_thread(&self, device: u32) -> DriverResult<()> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        within!(self, device, cuThreadExchangeStreamCaptureMode(&mut mode))
+    }
+
     fn memory_info(&self, device: u32) -> DriverResult<(usize, usize)> {
         within!(self, device, cuMemGetInfo_v2(&mut bytes.0, &mut bytes.1) => bytes = (0, 0))
     }

@@ -87,6 +87,7 @@ entry_points! {
         cuLaunchHostFunc(CUstream, CUhostFn, *mut c_void);
 
         cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
+        cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
         cuStreamEndCapture(CUstream, *mut CUgraph);
         cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, c_ulonglong);
         cuGraphDestroy(CUgraph);

@@ -1,0 +1,152 @@
+//! Loaded device code.
+
+use std::ffi::CString;
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use gpu_sys::{RawModule, Status};
+
+use crate::{Device, Error, Kernel, KernelError, PassiveStream, Result, Stream};
+
+/// Device code, loaded on one device. Clones are the same module, and its kernels keep it loaded.
+///
+/// Dropping the last of them blocks until the streams that it was launched on are idle.
+#[derive(Clone)]
+pub struct Module(Arc<Inner>);
+
+struct Inner {
+    device: Device,
+    raw: RawModule,
+    /// The streams that may still be running its code.
+    streams: Mutex<Vec<PassiveStream>>,
+    /// The index of one of those, which spares a launch there the lock.
+    latest: AtomicUsize,
+}
+
+impl Module {
+    /// Loads PTX, which the driver compiles for the device. An error carries the compiler's log.
+    pub fn from_ptx(device: &Device, ptx: &str) -> Result<Self> {
+        // The driver would take these for a binary, whose headers it trusts.
+        if ptx.starts_with(|first: char| !first.is_ascii_graphic() && !first.is_ascii_whitespace())
+            || ptx.contains('\0')
+        {
+            return Err(KernelError::Compile { log: "the text is not PTX".into() }.into());
+        }
+        // SAFETY: it is text, which the driver parses.
+        unsafe { Self::from_binary(device, ptx.as_bytes()) }
+    }
+
+    /// Loads a cubin or a fatbin.
+    ///
+    /// # Safety
+    ///
+    /// `image` must be whole, as a compiler wrote it: the driver trusts the lengths in its headers.
+    pub unsafe fn from_binary(device: &Device, image: &[u8]) -> Result<Self> {
+        let _span = tracing::debug_span!("load a module", bytes = image.len()).entered();
+        let mut log = String::new();
+        // SAFETY: the caller vouches for the image.
+        let raw = match unsafe { device.driver()?.module_load(device.ordinal(), image, &mut log) } {
+            Ok(raw) => raw,
+            Err(error) if log.is_empty() => return Err(error.into()),
+            Err(error) => {
+                return Err(KernelError::Compile { log: format!("{error}\n{log}").into() }.into());
+            }
+        };
+        let (streams, latest) = (Mutex::default(), AtomicUsize::new(usize::MAX));
+        Ok(Self(Arc::new(Inner { device: device.clone(), raw, streams, latest })))
+    }
+
+    /// Compiles CUDA C++ for the device with NVRTC, and loads it. Declare kernels `extern "C"`.
+    /// `options` are NVRTC's, such as `-DWIDTH=4`. An error carries the compiler's log.
+    #[cfg(feature = "nvrtc")]
+    pub fn compile(device: &Device, source: &str, options: &[&str]) -> Result<Self> {
+        let _span = tracing::debug_span!("compile", bytes = source.len()).entered();
+        let capability = device.properties().compute_capability;
+        let image = gpu_sys::nvrtc::Nvrtc::load()?.compile(source, options, capability);
+        let image = image.map_err(|log| KernelError::Compile { log: log.into() })?;
+        // SAFETY: the compiler has just written it.
+        unsafe { Self::from_binary(device, &image) }
+    }
+
+    /// The kernel called `name`.
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+        let missing = || Error::from(KernelError::NotFound { name: name.into() });
+        let (device, text) = (self.device(), CString::new(name).map_err(|_| missing())?);
+        // SAFETY: the module lives as long as `self`.
+        match unsafe { device.driver()?.module_function(device.ordinal(), self.0.raw, &text) } {
+            Ok(raw) => Ok(Kernel::new(self.clone(), raw, name)),
+            Err(error) if error.status == Status::NOT_FOUND => Err(missing()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// The device that it is loaded on.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The driver's handle. It stays owned by this module.
+    pub fn raw(&self) -> RawModule {
+        self.0.raw
+    }
+
+    /// Keeps the code loaded for a launch on `stream`.
+    #[inline]
+    pub(crate) fn used_on(&self, stream: &Stream) -> Result<()> {
+        // The list holds that stream, so no other has its index.
+        if self.0.latest.load(Relaxed) == stream.index() { Ok(()) } else { self.enlist(stream) }
+    }
+
+    #[cold]
+    fn enlist(&self, stream: &Stream) -> Result<()> {
+        self.device().expect_same(stream.device(), "kernel")?;
+        if let Some(capture) = stream.as_capture() {
+            return capture.keep_alive(self.clone());
+        } else if gpu_sys::fork::is_child() {
+            return Err(Error::Forked);
+        }
+        let mut streams = self.0.streams.lock().unwrap_or_else(PoisonError::into_inner);
+        self.0.latest.store(stream.index(), Relaxed);
+        if !streams.iter().any(|known| **known == *stream) {
+            let done = |known: &mut PassiveStream| {
+                known.is_abandoned()
+                    && matches!(known.is_capturing(), Ok(false))
+                    && matches!(known.is_idle(), Ok(true))
+            };
+            let done: Vec<_> = streams.extract_if(.., done).collect();
+            streams.push(PassiveStream::new(stream));
+            // A borrowed stream's owner may do anything when it is dropped.
+            drop(streams);
+            drop(done);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let streams = self.streams.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let unload = || -> Result<()> {
+            for stream in streams.iter() {
+                // Another library's capture would be spoiled, and its graph may hold this code.
+                if stream.is_capturing()? {
+                    return Err(crate::GraphError::NotCapturable { what: "an unload" }.into());
+                }
+                stream.synchronize()?;
+            }
+            // SAFETY: this is the module's last use, and none of its launches is still queued.
+            Ok(unsafe { self.device.driver()?.module_unload(self.device.ordinal(), self.raw) }?)
+        };
+        if let Err(error) = unload().or_else(|_| unload()) {
+            tracing::warn!(%error, "leaking a module");
+        }
+    }
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Module({:#x} on device {})", self.0.raw.0, self.device().ordinal())
+    }
+}
