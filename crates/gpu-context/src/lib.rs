@@ -1,0 +1,62 @@
+//! All that an operator needs on one stream: the device, allocators, library handles and scratch
+//! space, with callbacks, kernels and graphs.
+//!
+//! ```
+//! use gpu_context::{Context, Device, Error};
+//!
+//! # let device = Device::with_driver(gpu_sim::Sim::new(), 0)?;
+//! # #[cfg(any())]
+//! let device = Device::open(0)?;
+//! let context = Context::new(&device)?;
+//!
+//! fn operator(context: &Context) -> Result<gpu_context::Buffer<f32>, Error> {
+//!     context.workspace()?.reserve(1 << 20)?.fill_bytes(0, context.stream())?;
+//!     context.zeroed(1024)
+//! }
+//!
+//! let now = operator(&context)?;
+//! let (graph, replayed) = context.capture(operator)?; // the same code, recorded
+//! graph.replay()?;
+//! context.synchronize()?;
+//! # Ok::<(), Error>(())
+//! ```
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cublas`, `cublaslt`, `cudnn`, `cusolver`, `cusparse` | That library's handle, as cudarc's raw type |
+//! | `nvrtc` | `Module::compile`, for CUDA C++ |
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod builder;
+mod context;
+mod error;
+mod graph;
+#[cfg(any(
+    feature = "cublas",
+    feature = "cublaslt",
+    feature = "cudnn",
+    feature = "cusolver",
+    feature = "cusparse"
+))]
+mod library;
+mod turn;
+mod workspace;
+
+pub use builder::Builder;
+pub use context::Context;
+pub use error::{Error, Result};
+pub use gpu_alloc::{Buffer, GraphMemory, GraphPool, Heap, Memory, Pinned, Pod, View, ViewMut};
+pub use gpu_core::{
+    Argument, Arguments, ByValue, Device, Error as CoreError, Graph, GraphError, Kernel,
+    KernelError, LaunchShape, Module, Properties, Stream,
+};
+pub use gpu_event::Event;
+pub use workspace::{OneOff, Workspace};
+#[cfg(any(
+    feature = "cublas",
+    feature = "cublaslt",
+    feature = "cudnn",
+    feature = "cusolver",
+    feature = "cusparse"
+))]
+pub use {cudarc, library::Handle};
