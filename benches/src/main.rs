@@ -3,6 +3,7 @@
 //! To add rows, write a module with a [`Group`] and list it in [`GROUPS`].
 
 mod buffer;
+mod context;
 mod event;
 mod fresh_shapes;
 mod harness;
@@ -18,8 +19,14 @@ use anyhow::Result;
 use clap::Parser;
 use harness::Group;
 
-const GROUPS: &[Group] =
-    &[traces::GROUP, buffer::GROUP, live_blocks::GROUP, fresh_shapes::GROUP, event::GROUP];
+const GROUPS: &[Group] = &[
+    traces::GROUP,
+    buffer::GROUP,
+    live_blocks::GROUP,
+    fresh_shapes::GROUP,
+    event::GROUP,
+    context::GROUP,
+];
 
 /// Runs the side-by-side benchmarks on GPU 0
 #[derive(Parser)]

@@ -11,7 +11,7 @@ use criterion::{Criterion, SamplingMode};
 use crate::harness::Rows;
 
 /// Enough calls to hide the clock's cost, and too few to fill a stream's queue.
-const BATCH: u32 = 200;
+pub(crate) const BATCH: u32 = 200;
 
 /// The time of one batch of calls.
 #[inline(always)]
