@@ -7,7 +7,7 @@ use crossbeam_utils::CachePadded;
 use gpu_core::sys::Address;
 use slab::Slab;
 
-use super::raw::RawBlocks;
+use super::raw_blocks::RawBlocks;
 use super::shared::Shared;
 use super::windows::WindowUse;
 use crate::Request;

@@ -15,6 +15,7 @@ mod miss;
 mod pages;
 mod pickle;
 mod raw;
+mod raw_blocks;
 mod shared;
 mod slabs;
 mod snapshot;

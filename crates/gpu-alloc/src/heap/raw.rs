@@ -8,10 +8,10 @@ use gpu_core::{Error, Result, Stream};
 
 use super::batch::Batch;
 use super::depot::Depot;
-use super::lane::{Lane, Placed, Ticket};
+use super::lane::Lane;
 use super::{Heap, HeapHandle};
 use crate::Request;
-use crate::placement::FastMap;
+
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::sync::not_forked;
 
@@ -30,33 +30,6 @@ pub struct RawHeap {
     /// Guesses of the lane for a handle: a hash of it above the lane's index. Each handle has two
     /// places, and a guess is always checked under the lane's lock.
     hints: Box<[AtomicU64]>,
-}
-
-/// A lane's side of the raw interface.
-#[derive(Default)]
-pub(super) struct RawBlocks {
-    /// The handle and id of the lane's stream, if it is a raw one.
-    stream: Option<(RawStream, u64)>,
-    by_address: FastMap<Address, Entry>,
-}
-
-#[derive(Clone, Copy)]
-struct Entry {
-    bytes: usize,
-    ticket: Ticket,
-    /// Another stream has used it.
-    shared: bool,
-}
-
-impl RawBlocks {
-    pub(super) fn metadata_bytes(&self) -> usize {
-        self.by_address.capacity() * size_of::<(Address, Entry)>()
-    }
-
-    #[inline(always)]
-    fn add(&mut self, placed: Placed, bytes: usize) {
-        self.by_address.insert(placed.start, Entry { bytes, ticket: placed.ticket, shared: false });
-    }
 }
 
 /// The null handle is the legacy stream.
@@ -131,7 +104,7 @@ impl RawHeap {
             self.heap.lanes.with(binding.lane(), |lane| {
                 let own = stream != RawStream::PER_THREAD
                     && lane.raw.stream.is_some_and(|own| own.0 == stream);
-                lane.raw.by_address.get_mut(&address).map(|entry| entry.shared |= !own)
+                lane.raw.get_mut(address).map(|entry| entry.shared |= !own)
             })
         });
         found.ok_or(Error::WrongAllocator { address })
@@ -253,11 +226,7 @@ impl RawHeap {
         // If the handle has since gone to a new stream, this lane is never allocated from again,
         // and its memory leaves behind a device-wide event, which covers the new stream too.
         lane.raw.stream.filter(|own| own.0 == stream && id.is_none_or(|id| id == own.1))?;
-        let entry = lane.raw.by_address.remove(&address)?;
-        if entry.shared {
-            lane.raw.by_address.insert(address, entry);
-            return None;
-        }
+        let entry = lane.raw.remove_if(address, |entry| !entry.shared)?;
         self.announce_free(address, entry.bytes);
         // `self` holds the heap's handle, so the lane is no orphan.
         drop(lane.free(entry.ticket, entry.bytes));
@@ -272,7 +241,7 @@ impl RawHeap {
                 if self.free_at_home(lane, address, stream, id).is_some() {
                     return Some(None);
                 }
-                let entry = lane.raw.by_address.remove(&address)?;
+                let entry = lane.raw.remove_if(address, |_| true)?;
                 self.announce_free(address, entry.bytes);
                 Some(Some(lane.detach(entry.ticket, entry.bytes).0))
             })

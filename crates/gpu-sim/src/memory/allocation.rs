@@ -59,7 +59,7 @@ impl State {
         };
         region.freed = Some(actor.site.clone());
         if let Source::Pool(pool) = region.source {
-            self.memory.pools.begin_free(pool, region.bytes);
+            self.memory.pools.begin_free(pool, region.bytes, stream.is_none());
         }
         self.ledger.close(Resource::Memory(address));
         if let Some(checker) = &mut self.checker {

@@ -21,6 +21,8 @@ struct Pool {
     queued: u64,
     /// Freed since the host last saw any work complete.
     unseen: u64,
+    /// Freed by a plain free since the last synchronize. CUDA still counts it as used.
+    lingering: u64,
     destroyed: bool,
 }
 
@@ -35,8 +37,9 @@ impl Pools {
         self.all.values_mut().for_each(|pool| pool.unseen = 0);
     }
 
-    pub(super) fn begin_free(&mut self, handle: RawPool, bytes: u64) {
+    pub(super) fn begin_free(&mut self, handle: RawPool, bytes: u64, plain: bool) {
         if let Some(pool) = self.all.get_mut(&handle) {
+            pool.lingering += if plain { bytes } else { 0 };
             pool.used -= bytes;
             pool.queued += bytes;
         }
@@ -47,6 +50,7 @@ impl Memory {
     /// What a synchronize does to the pools of `device`.
     pub(crate) fn shrink_pools(&mut self, device: u32) {
         for pool in self.pools.all.values_mut().filter(|pool| pool.device == device) {
+            pool.lingering = 0;
             self.devices[device as usize].used -= pool.shrink(pool.keep);
         }
     }
@@ -109,7 +113,8 @@ impl State {
 
     pub(crate) fn pool_usage(&mut self, handle: RawPool) -> Outcome<PoolUsage> {
         let (pool, mut usage) = (self.pool(handle)?, PoolUsage::default());
-        (usage.reserved, usage.used) = (pool.reserved as usize, pool.used as usize);
+        (usage.reserved, usage.used) =
+            (pool.reserved as usize, (pool.used + pool.lingering) as usize);
         Ok(usage)
     }
 
