@@ -50,13 +50,17 @@ impl Shared {
             depot.misses += 1;
             let stream = &bind(&mut depot);
             let len = request.padded() as u64;
-            let placed = Miss { heap: self, depot: &mut depot, stream, len, limit }.serve()?;
-            if let Ok(placed) = placed {
-                self.lanes.with(stream.index(), |lane| {
+            let peak_need = depot.peak_need;
+            let outcome = Miss { heap: self, depot: &mut depot, stream, len, limit }.serve();
+            match outcome {
+                Ok(Ok(placed)) => self.lanes.with(stream.index(), |lane| {
                     lane.count_in(request.bytes());
                     note(lane, placed);
-                });
+                }),
+                // A request that failed was never needed, and must not widen the slack for good.
+                _ => depot.peak_need = peak_need,
             }
+            let placed = outcome?;
             Ok((placed, matches!(depot.backing, Backing::Slabs(_))))
         };
         let (mut placed, slabs) = attempt()?;

@@ -94,6 +94,8 @@ on_both! {
 
     fn a_busy_streams_memory_is_taken_behind_a_fence(rig) {
         let (heap, [first, second]) = (Heap::new(rig.device())?, rig.streams());
+        // A failed request must not count as a peak that the heap may grow to.
+        assert!(heap.alloc::<u8>(1 << 50, &first).is_err());
         let buffer = heap.zeroed::<u8>(100 * MIB, &first)?;
         let (stall, address) = (rig.stall(&first), buffer.address());
         drop(buffer);
