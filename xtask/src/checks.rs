@@ -20,6 +20,7 @@ pub(crate) enum Step {
     Tests,
     Loom,
     Python,
+    Bindings,
 }
 
 /// Runs `steps`, or all if there are none, and goes on after a failure.
@@ -47,6 +48,7 @@ fn run_step(workspace: &Workspace, step: Step) -> Result<()> {
         Step::Tests => run(on_all("test").arg("--no-fail-fast")),
         Step::Loom => loom(workspace),
         Step::Python => python(workspace),
+        Step::Bindings => crate::bindgen::step(workspace),
     }
 }
 

@@ -1,5 +1,6 @@
 //! The workspace's chores, run as `cargo xtask`.
 
+mod bindgen;
 mod bundle;
 mod checks;
 mod layers;
@@ -49,6 +50,12 @@ enum Task {
     },
     /// Run random programs against the allocators
     Soak(soak::Options),
+    /// Generate the NCCL bindings
+    Bindgen {
+        /// Only fail if the committed ones differ
+        #[arg(long)]
+        check: bool,
+    },
 }
 
 fn perform(task: Task) -> Result<()> {
@@ -73,6 +80,7 @@ fn perform(task: Task) -> Result<()> {
             let only = only.map(|prefix| format!("--only={prefix}"));
             process::run(built(Kind::Bench)?.args(file).args(only))
         }
+        Task::Bindgen { check } => bindgen::run(&workspace, check),
         Task::Soak(options) => soak::run(&workspace, &options),
     }
 }

@@ -461,6 +461,12 @@ pub unsafe trait Driver: Send + Sync + 'static {
         Err(DriverError::unsupported("cuMemUnmap"))
     }
 
+    /// The collectives that work on this driver's streams. CUDA loads NCCL at the first call.
+    #[cfg(feature = "nccl")]
+    fn collectives(&self) -> crate::nccl::NcclResult<&dyn crate::nccl::Collectives> {
+        Err(DriverError::unsupported("NCCL").into())
+    }
+
     /// Whether [`annotate`](Self::annotate) is worth calling. Asked once a device.
     fn wants_annotations(&self) -> bool {
         false

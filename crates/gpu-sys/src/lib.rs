@@ -21,6 +21,8 @@ pub mod fork;
 mod handle;
 mod launch;
 mod library;
+#[cfg(feature = "nccl")]
+pub mod nccl;
 #[cfg(feature = "nvrtc")]
 pub mod nvrtc;
 #[cfg(feature = "nvtx")]

@@ -39,6 +39,13 @@ impl LibrarySpec {
         files: &["libnvtx3interop.so.1", "libnvToolsExt.so.1"],
         install: "the CUDA toolkit, or pip's nvidia-nvtx",
     };
+    /// NVIDIA's collectives.
+    pub const NCCL: Self = Self {
+        name: "NCCL",
+        variable: "GPURT_NCCL_LIBRARY",
+        files: &["libnccl.so.2"],
+        install: "NCCL 2.18 or later, such as pip's nvidia-nccl-cu12 or nvidia-nccl-cu13",
+    };
     /// Dense linear algebra.
     pub const CUBLAS: Self = Self {
         name: "cuBLAS",
@@ -84,6 +91,7 @@ impl LibrarySpec {
     /// Every library that these crates can use.
     pub const ALL: &[Self] = &[
         Self::CUDA,
+        Self::NCCL,
         Self::NVTX,
         Self::CUBLAS,
         Self::CUBLASLT,

@@ -48,6 +48,11 @@ unsafe impl Driver for Cuda {
         self.version
     }
 
+    #[cfg(feature = "nccl")]
+    fn collectives(&self) -> crate::nccl::NcclResult<&dyn crate::nccl::Collectives> {
+        self.nccl().map(|_| self as _)
+    }
+
     fn device_count(&self) -> u32 {
         self.contexts.len() as u32
     }

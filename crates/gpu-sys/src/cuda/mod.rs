@@ -31,6 +31,8 @@ pub struct Cuda {
     /// Each device's primary context, retained at first use and never released: releasing the last
     /// reference would destroy memory that other libraries in the process still point to.
     contexts: Box<[OnceLock<RawContext>]>,
+    #[cfg(feature = "nccl")]
+    pub(crate) nccl: OnceLock<Result<crate::nccl::Api, LoadError>>,
 }
 
 impl Cuda {
@@ -84,7 +86,14 @@ impl Cuda {
             return Err(LoadError::NoDevice { tried: Vec::new() });
         }
         let contexts = (0..count).map(|_| OnceLock::new()).collect();
-        Ok(Arc::new(Self { api, library, version, contexts }))
+        Ok(Arc::new(Self {
+            api,
+            library,
+            version,
+            contexts,
+            #[cfg(feature = "nccl")]
+            nccl: OnceLock::new(),
+        }))
     }
 
     /// The `CUdevice` for an ordinal.
@@ -111,7 +120,11 @@ impl Cuda {
 
     /// Runs `work` with the device's context current, then puts the caller's back.
     #[inline]
-    fn within<T>(&self, device: u32, work: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
+    pub(crate) fn within<T>(
+        &self,
+        device: u32,
+        work: impl FnOnce() -> DriverResult<T>,
+    ) -> DriverResult<T> {
         let context = self.primary(device)?;
         let mut current = null_mut();
         // SAFETY: the pointer is to a local.

@@ -1,0 +1,232 @@
+//! [`Collectives`] on the simulator.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use gpu_sys::nccl::{
+    self, Collectives, Membership, NcclError, NcclResult, NcclStatus, Progress, RawComm,
+    RawRegistration, RawUniqueId,
+};
+use gpu_sys::{Address, Status, Version};
+
+use super::exchange::{is_collective, other_rank};
+use super::fabric::Answer;
+use crate::call::Call;
+use crate::engine::Locked;
+use crate::state::State;
+use crate::{Capability, ReportKind, Sim};
+
+fn require(condition: bool, otherwise: NcclStatus) -> Answer<()> {
+    if condition { Ok(()) } else { Err(otherwise) }
+}
+
+fn cuda_error(_: Status) -> NcclStatus {
+    NcclStatus::CUDA_ERROR
+}
+
+impl Sim {
+    /// Takes a rank away, as if its process had been killed. Operations that need it never finish.
+    /// The rank after it sees a remote error while it waits; the others only once their own
+    /// neighbour has aborted. To stop a rank silently, [`hold`](Self::hold) its stream.
+    pub fn lose_rank(&self, comm: RawComm) {
+        let fabric = &mut self.engine.lock().fabric;
+        fabric.lost.extend(fabric.ranks.get(&comm).map(|rank| rank.family));
+    }
+
+    /// The frame around a call. `excuse` runs if it is an injected failure.
+    fn nccl<'a, T>(
+        &'a self,
+        call: Call,
+        device: u32,
+        excuse: impl FnOnce(&mut State),
+        body: impl FnOnce(Locked<'a>) -> Answer<T>,
+    ) -> NcclResult<T> {
+        let answer = self.engine.enter(call, device, excuse).map_err(cuda_error).and_then(body);
+        self.engine.advance(&mut self.engine.lock());
+        answer.map_err(|status| NcclError::Failed { call: call.cuda(), status, detail: "".into() })
+    }
+
+    fn plain<T>(
+        &self,
+        call: Call,
+        device: u32,
+        body: impl FnOnce(&mut State) -> Answer<T>,
+    ) -> NcclResult<T> {
+        self.nccl(call, device, |_| {}, |mut state| body(&mut state))
+    }
+
+    /// Waits until the ranks of each blocking communicator have all made a first collective call.
+    fn connect<'a>(&'a self, mut state: Locked<'a>, comms: &[RawComm]) -> Answer<Locked<'a>> {
+        self.engine.advance(&mut state);
+        let start = std::time::Instant::now();
+        loop {
+            state.call = Call::CommEnqueue;
+            for &comm in comms {
+                state.rank(comm)?;
+                require(!state.fabric.is_aborted(comm), NcclStatus::INTERNAL_ERROR)?;
+            }
+            let fabric = &state.fabric;
+            if !comms.iter().any(|&c| fabric.ranks[&c].blocking && fabric.awaits_connection(c)) {
+                return Ok(state);
+            }
+            let Some(left) = self.options.patience.checked_sub(start.elapsed()) else {
+                let summary = "a first collective still waits for the other ranks".to_owned();
+                state.report(ReportKind::Deadlock, summary);
+                return Err(NcclStatus::SYSTEM_ERROR);
+            };
+            state = self.engine.sleep(state, left);
+        }
+    }
+}
+
+impl State {
+    fn check_call(&mut self, call: &nccl::Call, version: Version) -> Answer<()> {
+        let rank = self.rank(call.comm)?;
+        let (place, blocking) = (rank.place, rank.blocking);
+        let in_range = other_rank(call.pattern).is_none_or(|other| other < place.size);
+        require(in_range && call.data_type.since() <= version, NcclStatus::INVALID_ARGUMENT)?;
+        self.stream(place.device, call.stream).map_err(cuda_error)?;
+        let busy = !blocking && self.fabric.poll(call.comm) == Ok(Progress::InProgress);
+        require(!busy, NcclStatus::INVALID_ARGUMENT)
+    }
+
+    /// As in NCCL, the calls run as one kernel on the first stream, and the others wait for it.
+    fn launch_group(&mut self, comm: RawComm, calls: Vec<nccl::Call>) -> Result<(), Status> {
+        let device = self.fabric.ranks[&comm].place.device;
+        let streams = calls.iter().map(|call| self.stream(device, call.stream));
+        let mut others = streams.collect::<Result<Vec<_>, _>>()?;
+        let first = others[0];
+        others.retain(|&other| other != first);
+        for &other in &others {
+            self.graphs.forbid(first).and(self.graphs.forbid(other))?;
+            self.wait(first, &self.marker(other));
+        }
+        self.run_or_capture(first, move |state, stream| {
+            state.submit_batch(stream, comm, &calls);
+            Ok(())
+        })?;
+        others.into_iter().for_each(|other| self.wait(other, &self.marker(first)));
+        Ok(())
+    }
+}
+
+// SAFETY: an operation is a task of its stream, and touches the extents that its call names.
+unsafe impl Collectives for Sim {
+    fn nccl_version(&self) -> NcclResult<Version> {
+        Ok(Version::new(2, if self.options.has(Capability::NewerSymbols) { 28 } else { 18 }))
+    }
+
+    fn unique_id(&self) -> NcclResult<RawUniqueId> {
+        // Across simulators, so that an id left by an earlier one finds nobody.
+        static MADE: AtomicU64 = AtomicU64::new(1);
+        self.plain(Call::UniqueId, 0, |_| {
+            let mut id = [0; size_of::<RawUniqueId>()];
+            id[..8].copy_from_slice(&MADE.fetch_add(1, Ordering::Relaxed).to_le_bytes());
+            id[8..12].copy_from_slice(&std::process::id().to_le_bytes());
+            Ok(id)
+        })
+    }
+
+    fn comm_init(&self, id: &RawUniqueId, place: Membership) -> NcclResult<RawComm> {
+        self.plain(Call::CommInit, place.device, |state| {
+            require(place.rank < place.size, NcclStatus::INVALID_ARGUMENT)?;
+            Ok(state.join((*id, 0), place, None))
+        })
+    }
+
+    unsafe fn comm_duplicate(
+        &self,
+        parent: RawComm,
+        place: Membership,
+        child: &AtomicUsize,
+    ) -> NcclResult<()> {
+        self.plain(Call::CommDuplicate, place.device, |state| {
+            let (id, depth) = state.rank(parent)?.name;
+            require(state.fabric.poll(parent)? == Progress::Done, NcclStatus::INVALID_ARGUMENT)?;
+            child.store(state.join((id, depth + 1), place, Some(parent)).0, Ordering::Release);
+            Ok(())
+        })
+    }
+
+    unsafe fn comm_poll(&self, comm: RawComm) -> NcclResult<Progress> {
+        self.plain(Call::CommPoll, 0, |state| {
+            state.rank(comm)?;
+            state.fabric.poll(comm)
+        })
+    }
+
+    unsafe fn comm_membership(&self, comm: RawComm) -> NcclResult<Membership> {
+        self.plain(Call::CommMembership, 0, |state| Ok(state.rank(comm)?.place))
+    }
+
+    unsafe fn comm_enqueue(&self, device: u32, calls: &[nccl::Call]) -> NcclResult<Progress> {
+        let version = self.nccl_version()?;
+        let mut comms: Vec<_> = calls.iter().map(|call| call.comm).collect();
+        comms.sort_unstable();
+        comms.dedup();
+        let enqueue = |mut state: Locked<'_>| {
+            calls.iter().try_for_each(|call| state.check_call(call, version))?;
+            for call in calls {
+                state.rank(call.comm)?.connecting |= is_collective(call.pattern);
+            }
+            let mut state = self.connect(state, &comms)?;
+            for &comm in &comms {
+                let own = calls.iter().filter(|call| call.comm == comm).copied().collect();
+                state.launch_group(comm, own).map_err(cuda_error)?;
+            }
+            let waits = comms.iter().any(|&comm| state.fabric.awaits_connection(comm));
+            Ok(if waits { Progress::InProgress } else { Progress::Done })
+        };
+        self.nccl(Call::CommEnqueue, device, |_| {}, enqueue)
+    }
+
+    unsafe fn comm_register(
+        &self,
+        device: u32,
+        comm: RawComm,
+        address: Address,
+        bytes: usize,
+    ) -> NcclResult<RawRegistration> {
+        let (found, needed) = (self.nccl_version()?, Version::new(2, 19));
+        if found < needed {
+            return Err(NcclError::NeedsVersion { what: "buffer registration", needed, found });
+        }
+        self.plain(Call::CommRegister, device, |state| {
+            require(address != 0 && bytes > 0, NcclStatus::INVALID_ARGUMENT)?;
+            state.fabric.count += 1;
+            let handle = RawRegistration(state.fabric.count);
+            state.rank(comm)?.registrations.insert(handle);
+            Ok(handle)
+        })
+    }
+
+    unsafe fn comm_deregister(
+        &self,
+        device: u32,
+        comm: RawComm,
+        registration: RawRegistration,
+    ) -> NcclResult<()> {
+        self.plain(Call::CommDeregister, device, |state| {
+            let known = state.rank(comm)?.registrations.remove(&registration);
+            require(known, NcclStatus::INVALID_USAGE)
+        })
+    }
+
+    unsafe fn comm_destroy(&self, device: u32, comm: RawComm) -> NcclResult<()> {
+        let destroy = |mut state: Locked<'_>| {
+            let last = state.rank(comm)?.last.points.clone();
+            let drained = self.engine.block(state, Some(device), &last).map(drop);
+            self.engine.lock().leave(comm, drained.is_err());
+            drained.map_err(cuda_error)
+        };
+        self.nccl(Call::CommDestroy, device, |state| state.leave(comm, true), destroy)
+    }
+
+    unsafe fn comm_abort(&self, device: u32, comm: RawComm) -> NcclResult<()> {
+        let abort = |mut state: Locked<'_>| {
+            state.rank(comm)?;
+            state.leave(comm, true);
+            Ok(())
+        };
+        self.nccl(Call::CommAbort, device, |state| state.leave(comm, true), abort)
+    }
+}

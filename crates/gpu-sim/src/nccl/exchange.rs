@@ -1,0 +1,176 @@
+//! Queuing operations, matching them between ranks, and moving their data.
+
+use std::mem::discriminant;
+
+use gpu_sys::nccl::{Call, Membership, Pattern, RawComm};
+
+use super::arithmetic::reduce;
+use crate::execute::Action;
+use crate::memory::{Extent, Reach};
+use crate::queue::{Point, StreamId};
+use crate::state::State;
+use crate::{Access, ReportKind};
+
+/// The calls of one group on one communicator, which make progress together.
+pub(crate) struct Batch(RawComm, Vec<Call>);
+
+/// A batch whose turn has come, holding its stream.
+pub(super) struct Stalled {
+    pub(super) comm: RawComm,
+    point: Point,
+    parts: Vec<Part>,
+}
+
+struct Part {
+    call: Call,
+    input: Vec<u8>,
+    output: Extent,
+    /// It met an operation that differs. NCCL then hangs or corrupts; this hangs.
+    spoiled: bool,
+}
+
+/// A part, by its batch's position and its own.
+type Index = (usize, usize);
+
+/// What a call reads and what it writes. Either may be empty.
+fn accesses(call: &Call, Membership { rank, size, .. }: Membership) -> [Access; 2] {
+    let (size, when) = (size as usize, usize::from);
+    let (reads, writes) = match call.pattern {
+        Pattern::Reduce(_, root) => (1, when(rank == root)),
+        Pattern::Broadcast(root) => (when(rank == root), 1),
+        Pattern::ReduceScatter(_) => (size, 1),
+        Pattern::AllGather => (1, size),
+        Pattern::Send(_) => (1, 0),
+        Pattern::Receive(_) => (0, 1),
+        _ => (1, 1),
+    };
+    let bytes = |times: usize| call.count.saturating_mul(times * call.data_type.size());
+    [Access::read(call.input, bytes(reads)), Access::write(call.output, bytes(writes))]
+}
+
+pub(super) fn is_collective(pattern: Pattern) -> bool {
+    !matches!(pattern, Pattern::Send(_) | Pattern::Receive(_))
+}
+
+pub(super) fn other_rank(pattern: Pattern) -> Option<u32> {
+    use Pattern::{Broadcast, Receive, Reduce, Send};
+    match pattern {
+        Reduce(_, rank) | Broadcast(rank) | Send(rank) | Receive(rank) => Some(rank),
+        _ => None,
+    }
+}
+
+fn agree(a: &Call, b: &Call) -> bool {
+    let shape = |call: &Call| {
+        let reduction = call.pattern.reduction().map(|how| how.name());
+        (discriminant(&call.pattern), reduction, other_rank(call.pattern))
+    };
+    (a.count, a.data_type) == (b.count, b.data_type)
+        && (!is_collective(a.pattern) || shape(a) == shape(b))
+}
+
+impl State {
+    /// Checks and queues calls of `comm`, after its earlier ones on whatever stream.
+    pub(super) fn submit_batch(&mut self, stream: StreamId, comm: RawComm, calls: &[Call]) {
+        let rank = &self.fabric.ranks[&comm];
+        let list: Vec<_> = calls.iter().flat_map(|call| accesses(call, rank.place)).collect();
+        self.wait(stream, &rank.last.clone());
+        let actor = self.actor("collective", Some(stream));
+        let pageable = self.properties(stream.device).pageable_memory_access;
+        let reach = Reach::Kernel { device: stream.device, pageable };
+        self.submit_or_fault(stream, actor, &list, reach, Action::Exchange(Batch(comm, calls.into())));
+        let end = self.marker(stream);
+        self.fabric.ranks.entry(comm).and_modify(|rank| rank.last = end);
+    }
+
+    /// The batch at the head of `stream` starts, and holds the stream until it is done.
+    pub(crate) fn arrive(&mut self, stream: StreamId, Batch(comm, calls): Batch, at: &[Extent]) {
+        let parts = calls.into_iter().zip(at.chunks(2)).map(|(call, extents)| {
+            let mut input = vec![0; extents[0].access.bytes as usize];
+            self.memory.contents.read(&extents[0], &mut input);
+            Part { call, input, output: extents[1].clone(), spoiled: false }
+        });
+        let parts = parts.collect();
+        if let Some(point) = self.queues.stall(stream) {
+            self.fabric.stalled.push(Stalled { comm, point, parts });
+        }
+        self.exchange();
+    }
+
+    /// Carries out every operation whose ranks have all come, and frees the streams that are done.
+    pub(super) fn exchange(&mut self) {
+        // `finish` lifts every hold, these too.
+        self.fabric.stalled.retain(|stalled| !self.queues.reached(stalled.point));
+        while let Some(meeting) = self.meeting() {
+            self.complete(meeting);
+        }
+        for stalled in std::mem::take(&mut self.fabric.stalled) {
+            if stalled.parts.is_empty() || self.fabric.is_aborted(stalled.comm) {
+                self.queues.release(stalled.point);
+            } else {
+                self.fabric.stalled.push(stalled);
+            }
+        }
+    }
+
+    fn part(&self, (batch, part): Index) -> &Part {
+        &self.fabric.stalled[batch].parts[part]
+    }
+
+    /// The next part of `comm` whose pattern is `wanted`, unless it can never be done.
+    fn next_part(&self, comm: RawComm, wanted: impl Fn(Pattern) -> bool) -> Option<Index> {
+        let batch = self.fabric.stalled.iter().position(|stalled| stalled.comm == comm)?;
+        let parts = &self.fabric.stalled[batch].parts;
+        let part = parts.iter().position(|part| wanted(part.call.pattern))?;
+        (!parts[part].spoiled && !self.fabric.is_gone(comm)).then_some((batch, part))
+    }
+
+    /// Parts that belong together: one of each rank in order, or a send and then its receive.
+    fn meeting(&self) -> Option<Vec<Index>> {
+        self.fabric.stalled.iter().find_map(|&Stalled { comm, .. }| {
+            let Membership { rank, size, .. } = self.fabric.ranks[&comm].place;
+            let of = |rank| self.fabric.peer(comm, rank);
+            let collective: Option<Vec<_>> =
+                (0..size).map(|rank| self.next_part(of(rank)?, is_collective)).collect();
+            collective.or_else(|| {
+                (0..size).find_map(|to| {
+                    let send = self.next_part(comm, |pattern| pattern == Pattern::Send(to))?;
+                    Some(vec![send, self.next_part(of(to)?, |p| p == Pattern::Receive(rank))?])
+                })
+            })
+        })
+    }
+
+    fn complete(&mut self, mut meeting: Vec<Index>) {
+        let parts: Vec<_> = meeting.iter().map(|&index| self.part(index)).collect();
+        let first = parts[0].call;
+        if let Some(other) = parts.iter().find(|part| !agree(&first, &part.call)) {
+            let describe = |Call { comm, pattern, count, data_type, .. }| {
+                let rank = self.fabric.ranks[&comm].place.rank;
+                format!("rank {rank} called {pattern:?} on {count} {}", data_type.name())
+            };
+            let summary = format!("{}, and {}", describe(first), describe(other.call));
+            self.reports.add(crate::Report::new(ReportKind::CollectiveMismatch, summary));
+            meeting.iter().for_each(|&(b, part)| self.fabric.stalled[b].parts[part].spoiled = true);
+            return;
+        }
+        let reducing = |part: &&'_ Part| Some((part.call.pattern.reduction()?, part.input.clone()));
+        let whole = match parts.iter().map(reducing).collect::<Option<Vec<_>>>() {
+            Some(inputs) => reduce(first.data_type, &inputs),
+            // Only the root of a broadcast has an input, and only the sender of a pair.
+            None => parts.iter().flat_map(|part| &part.input).copied().collect(),
+        };
+        // From the back, so that removing one part moves no other.
+        meeting.sort_unstable();
+        for (batch, part) in meeting.into_iter().rev() {
+            let Part { call, output, .. } = self.fabric.stalled[batch].parts.remove(part);
+            let Membership { rank, device, .. } = self.fabric.ranks[&call.comm].place;
+            let bytes = output.access.bytes as usize;
+            let scattered = matches!(call.pattern, Pattern::ReduceScatter(_));
+            let start = if scattered { rank as usize * bytes } else { 0 };
+            if self.may_touch(device, std::slice::from_ref(&output)) {
+                self.memory.contents.write(&output, &whole[start..][..bytes]);
+            }
+        }
+    }
+}

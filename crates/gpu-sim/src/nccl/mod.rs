@@ -1,0 +1,12 @@
+//! Collectives between the simulator's streams. Each rank is a communicator handle in this process.
+//!
+//! An operation is checked when it is enqueued, like any other work. When its turn comes it reads
+//! its input and stalls its stream, until the other ranks' operations have come too.
+
+mod adapter;
+mod arithmetic;
+mod exchange;
+mod fabric;
+
+pub(crate) use exchange::Batch;
+pub(crate) use fabric::Fabric;

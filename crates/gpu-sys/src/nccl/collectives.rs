@@ -1,0 +1,99 @@
+//! The seam between communicators and whatever moves the data.
+
+use std::sync::atomic::AtomicUsize;
+
+use super::{Call, NcclResult, bindings};
+use crate::{Address, Version};
+
+/// An `ncclComm_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[repr(transparent)]
+pub struct RawComm(pub usize);
+
+/// What `ncclCommRegister` gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[repr(transparent)]
+pub struct RawRegistration(pub usize);
+
+/// The bytes of an `ncclUniqueId`.
+pub type RawUniqueId = [u8; bindings::NCCL_UNIQUE_ID_BYTES as usize];
+
+/// How far a call has come that did not fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use = "a call in progress must be polled before the next"]
+pub enum Progress {
+    /// It has done its work on the host. What it queued may not have run.
+    Done,
+    /// Another thread is still at it. Only a poll or an abort may follow.
+    InProgress,
+}
+
+/// One rank's place in a communicator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Membership {
+    /// Its own number, below `size`.
+    pub rank: u32,
+    /// The number of ranks.
+    pub size: u32,
+    /// The ordinal of its device.
+    pub device: u32,
+}
+
+/// NCCL, or something that behaves as it does.
+///
+/// Each method has the meaning of the NCCL function that its description names, and leaves the
+/// thread's current context as it was. A method added later will have a default.
+///
+/// # Safety
+///
+/// An implementation must touch only the memory that a call names, in the order of its stream.
+///
+/// A caller of the `unsafe` methods must pass live handles, with the communicator's own device, and
+/// let one thread at a time use a communicator. Memory given to an operation must stay valid, and
+/// free of conflicting use, until its stream has passed it.
+#[allow(clippy::missing_safety_doc, reason = "one contract, above, covers every method")]
+pub unsafe trait Collectives: Send + Sync + 'static {
+    /// `ncclGetVersion`.
+    fn nccl_version(&self) -> NcclResult<Version>;
+    /// `ncclGetUniqueId`. The process must live until every rank has joined.
+    fn unique_id(&self) -> NcclResult<RawUniqueId>;
+    /// `ncclCommInitRankConfig`, non-blocking and with `splitShare`. Poll the result until it is
+    /// done, on this thread, or abort it.
+    fn comm_init(&self, id: &RawUniqueId, place: Membership) -> NcclResult<RawComm>;
+    /// `ncclCommSplit` into one blocking communicator with the same ranks. It shares the parent's
+    /// connections, so that aborting either releases the calls and kernels of both. Poll the
+    /// parent; `child` gets the handle, and must stay valid until the parent is done or aborted.
+    unsafe fn comm_duplicate(
+        &self,
+        parent: RawComm,
+        place: Membership,
+        child: &AtomicUsize,
+    ) -> NcclResult<()>;
+    /// `ncclCommGetAsyncError`: the state of the last call, or an error that has arisen since.
+    unsafe fn comm_poll(&self, comm: RawComm) -> NcclResult<Progress>;
+    /// `ncclCommUserRank`, `ncclCommCount` and `ncclCommCuDevice`.
+    unsafe fn comm_membership(&self, comm: RawComm) -> NcclResult<Membership>;
+    /// Queues the calls as one group. They may be of several communicators; `device` is any one's.
+    /// The first use of a connection waits for the other rank, here or in progress.
+    unsafe fn comm_enqueue(&self, device: u32, calls: &[Call]) -> NcclResult<Progress>;
+    /// `ncclCommRegister` (2.19).
+    unsafe fn comm_register(
+        &self,
+        device: u32,
+        comm: RawComm,
+        address: Address,
+        bytes: usize,
+    ) -> NcclResult<RawRegistration>;
+    /// `ncclCommDeregister` (2.19), once no operation uses the memory.
+    unsafe fn comm_deregister(
+        &self,
+        device: u32,
+        comm: RawComm,
+        registration: RawRegistration,
+    ) -> NcclResult<()>;
+    /// `ncclCommDestroy`. It waits for queued operations, and for graphs that hold one to go. The
+    /// handle is dead afterwards, whatever is returned.
+    unsafe fn comm_destroy(&self, device: u32, comm: RawComm) -> NcclResult<()>;
+    /// `ncclCommAbort`: as a destroy, except that queued operations end unfinished.
+    unsafe fn comm_abort(&self, device: u32, comm: RawComm) -> NcclResult<()>;
+}
