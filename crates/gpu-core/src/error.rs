@@ -30,6 +30,9 @@ pub enum Error {
     /// A graph capture or replay was refused.
     #[error(transparent)]
     Graph(#[from] GraphError),
+    /// Another crate's [`Attachment`](crate::Attachment) refused a replay, with an error of its own.
+    #[error(transparent)]
+    Attachment(Arc<dyn std::error::Error + Send + Sync>),
     /// Device code could not be loaded or launched.
     #[error(transparent)]
     Kernel(Box<KernelError>),

@@ -90,6 +90,16 @@ calls! {
     Map "map" "cuMemMap";
     GrantAccess "grant_access" "cuMemSetAccess";
     Unmap "unmap" "cuMemUnmap";
+    UniqueId "unique_id" "ncclGetUniqueId";
+    CommInit "comm_init" "ncclCommInitRankConfig";
+    CommDuplicate "comm_duplicate" "ncclCommSplit";
+    CommPoll "comm_poll" "ncclCommGetAsyncError";
+    CommMembership "comm_membership" "ncclCommUserRank";
+    CommEnqueue "comm_enqueue" "ncclGroupEnd";
+    CommRegister "comm_register" "ncclCommRegister";
+    CommDeregister "comm_deregister" "ncclCommDeregister";
+    CommDestroy "comm_destroy" "ncclCommDestroy";
+    CommAbort "comm_abort" "ncclCommAbort";
     Launch "launch" "cuLaunchKernel";
 }
 
@@ -108,6 +118,11 @@ impl Call {
 
     /// Whether the call fails once the context has.
     pub(crate) fn needs_context(self) -> bool {
-        !matches!(self, Self::Properties | Self::Context | Self::ContextPush | Self::ContextPop)
+        let nccl = matches!(self, Self::UniqueId | Self::CommPoll | Self::CommAbort);
+        !nccl
+            && !matches!(
+                self,
+                Self::Properties | Self::Context | Self::ContextPush | Self::ContextPop
+            )
     }
 }

@@ -51,6 +51,10 @@ unsafe impl Driver for Sim {
         self.options.version()
     }
 
+    fn collectives(&self) -> gpu_sys::nccl::NcclResult<&dyn gpu_sys::nccl::Collectives> {
+        Ok(self)
+    }
+
     fn device_count(&self) -> u32 {
         self.device_count
     }

@@ -48,6 +48,8 @@ pub(crate) enum Action {
     Pattern([u8; 4]),
     Host(HostCall, Clock),
     Kernel(Body, String, Site),
+    /// Collectives, which finish when the other ranks have come.
+    Exchange(crate::nccl::Batch),
     /// Takes its turn and changes no byte.
     Nothing,
 }
@@ -122,6 +124,10 @@ impl Engine {
                     state.poison(stream.device, Status::LAUNCH_FAILED);
                 }
                 kernel.write_back(&mut state);
+            }
+            Action::Exchange(batch) if valid => {
+                state.arrive(stream, batch, &extents);
+                return (state, true);
             }
             Action::Kernel(body, ..) => {
                 state = self.unlocked(state, || panic_message(|| drop(body))).0;

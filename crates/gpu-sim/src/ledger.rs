@@ -16,6 +16,7 @@ pub(crate) enum Resource {
     Pool(RawPool),
     Module(RawModule),
     Graph(RawGraph),
+    Communicator(gpu_sys::nccl::RawComm),
     Stream(RawStream),
     Event(RawEvent),
 }
@@ -50,6 +51,7 @@ impl Ledger {
                 Resource::Pool(pool) => format!("pool {:#x}", pool.0),
                 Resource::Module(module) => format!("module {:#x}", module.0),
                 Resource::Graph(graph) => format!("graph {:#x}", graph.0),
+                Resource::Communicator(comm) => format!("communicator {:#x}", comm.0),
                 Resource::Stream(stream) => format!("stream {:#x}", stream.0),
                 Resource::Event(event) => format!("event {:#x}", event.0),
             };

@@ -36,6 +36,7 @@ mod kernel;
 mod ledger;
 mod memory;
 mod module;
+mod nccl;
 mod queue;
 mod range_map;
 mod report;

@@ -178,6 +178,13 @@ impl Queues {
         self.pop(point.stream)
     }
 
+    /// Turns the task that `stream` has started into a hold, in place of a [`pop`](Self::pop).
+    pub(crate) fn stall(&mut self, stream: StreamId) -> Option<Point> {
+        let head = self.busy.get_mut(&stream)?.front_mut()?;
+        head.work = Work::Hold;
+        Some(Point { stream, serial: head.serial })
+    }
+
     /// Lifts the hold at `point`.
     pub(crate) fn release(&mut self, point: Point) {
         if let Some(queue) = self.busy.get_mut(&point.stream)

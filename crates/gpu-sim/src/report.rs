@@ -37,6 +37,8 @@ pub enum ReportKind {
     KernelPanic,
     /// A synchronize waits for a stream that stays held.
     Deadlock,
+    /// Ranks called collectives that differ, or a send and its receive do.
+    CollectiveMismatch,
     /// A resource is still live at [`Sim::finish`](crate::Sim::finish).
     Leak,
 }
@@ -57,6 +59,7 @@ impl fmt::Display for ReportKind {
             Self::InvalidHandle => "invalid handle",
             Self::KernelPanic => "kernel panic",
             Self::Deadlock => "deadlock",
+            Self::CollectiveMismatch => "collective mismatch",
             Self::Leak => "leak",
         })
     }

@@ -157,11 +157,17 @@ impl Engine {
                 }
                 timeout = timeout.min(patience - waited);
             }
-            state.scheduler.blocked_threads += 1;
-            let woken = self.progress.wait_timeout(state, timeout);
-            state = woken.unwrap_or_else(PoisonError::into_inner).0;
-            state.scheduler.blocked_threads -= 1;
+            state = self.sleep(state, timeout);
         }
+    }
+
+    /// Gives up the lock until something may have changed, or for `timeout`.
+    pub(crate) fn sleep<'a>(&self, mut state: Locked<'a>, timeout: Duration) -> Locked<'a> {
+        state.scheduler.blocked_threads += 1;
+        let woken = self.progress.wait_timeout(state, timeout);
+        state = woken.unwrap_or_else(PoisonError::into_inner).0;
+        state.scheduler.blocked_threads -= 1;
+        state
     }
 }
 

@@ -37,9 +37,20 @@ impl State {
 
     pub(crate) fn launch(&mut self, stream: StreamId, name: &str, accesses: &[Access], body: Body) {
         let actor = self.actor(format!("kernel `{name}`"), Some(stream));
+        let action = Action::Kernel(body, actor.name.to_string(), actor.site.clone());
+        self.device_code(stream, actor, accesses, action);
+    }
+
+    /// Work whose bad addresses show only when it runs.
+    pub(crate) fn device_code(
+        &mut self,
+        stream: StreamId,
+        actor: Actor,
+        accesses: &[Access],
+        action: Action,
+    ) {
         let pageable = self.properties(stream.device).pageable_memory_access;
         let reach = Reach::Kernel { device: stream.device, pageable };
-        let action = Action::Kernel(body, actor.name.to_string(), actor.site.clone());
         match self.translate(&actor, accesses, reach) {
             Some(extents) => self.submit(stream, actor, extents, action),
             None => self.push_task(stream, action, Vec::new(), Verdict::Fault),

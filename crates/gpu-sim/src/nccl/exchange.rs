@@ -6,7 +6,7 @@ use gpu_sys::nccl::{Call, Membership, Pattern, RawComm};
 
 use super::arithmetic::reduce;
 use crate::execute::Action;
-use crate::memory::{Extent, Reach};
+use crate::memory::Extent;
 use crate::queue::{Point, StreamId};
 use crate::state::State;
 use crate::{Access, ReportKind};
@@ -76,9 +76,7 @@ impl State {
         let list: Vec<_> = calls.iter().flat_map(|call| accesses(call, rank.place)).collect();
         self.wait(stream, &rank.last.clone());
         let actor = self.actor("collective", Some(stream));
-        let pageable = self.properties(stream.device).pageable_memory_access;
-        let reach = Reach::Kernel { device: stream.device, pageable };
-        self.submit_or_fault(stream, actor, &list, reach, Action::Exchange(Batch(comm, calls.into())));
+        self.device_code(stream, actor, &list, Action::Exchange(Batch(comm, calls.into())));
         let end = self.marker(stream);
         self.fabric.ranks.entry(comm).and_modify(|rank| rank.last = end);
     }

@@ -88,7 +88,12 @@ impl Fabric {
 
 impl State {
     /// Adds a rank. Ranks that disagree fail together, as they do in NCCL's bootstrap.
-    pub(super) fn join(&mut self, name: Name, place: Membership, parent: Option<RawComm>) -> RawComm {
+    pub(super) fn join(
+        &mut self,
+        name: Name,
+        place: Membership,
+        parent: Option<RawComm>,
+    ) -> RawComm {
         let fabric = &mut self.fabric;
         fabric.count += 1;
         let comm = RawComm(0x7000_0000 + 16 * fabric.count);
