@@ -9,6 +9,7 @@ mod fresh_shapes;
 mod harness;
 mod live_blocks;
 mod micro;
+mod nccl;
 mod raw;
 mod traces;
 
@@ -26,6 +27,7 @@ const GROUPS: &[Group] = &[
     fresh_shapes::GROUP,
     event::GROUP,
     context::GROUP,
+    nccl::GROUP,
 ];
 
 /// Runs the side-by-side benchmarks on GPU 0
@@ -40,6 +42,9 @@ struct Options {
 }
 
 fn run(Options { file, only }: Options) -> Result<()> {
+    if let Some(outcome) = nccl::run_as_rank() {
+        return outcome;
+    }
     let device = gpu_core::Device::open(0)?;
     let properties = device.properties();
     println!("{}, CUDA {}", properties.name, properties.driver_version);

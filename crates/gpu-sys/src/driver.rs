@@ -183,11 +183,6 @@ pub unsafe trait Driver: Send + Sync + 'static {
     unsafe fn capture_begin(&self, device: u32, stream: RawStream) -> DriverResult<()> {
         Err(DriverError::unsupported("cuStreamBeginCapture_v2"))
     }
-    /// `cuThreadExchangeStreamCaptureMode`, to relaxed: this thread's queries then leave other
-    /// libraries' captures alone. For background threads. A driver without modes does nothing.
-    fn relax_capture_mode(&self) -> DriverResult<()> {
-        Ok(())
-    }
     /// `cuStreamEndCapture`, then `cuGraphInstantiate`. The capture is over even if this fails.
     unsafe fn capture_end(&self, device: u32, stream: RawStream) -> DriverResult<RawGraph> {
         Err(DriverError::unsupported("cuStreamEndCapture"))

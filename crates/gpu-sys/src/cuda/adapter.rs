@@ -159,11 +159,6 @@ unsafe impl Driver for Cuda {
         within!(self, device, cuStreamBeginCapture_v2(stream.into(), mode))
     }
 
-    fn relax_capture_mode(&self) -> DriverResult<()> {
-        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        unsafe { call!(self.api, cuThreadExchangeStreamCaptureMode(&mut mode)) }
-    }
-
     unsafe fn capture_end(&self, device: u32, stream: RawStream) -> DriverResult<RawGraph> {
         unsafe { self.instantiate_capture(device, stream) }
     }

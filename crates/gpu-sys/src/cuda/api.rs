@@ -84,7 +84,6 @@ entry_points! {
         cuStreamSynchronize(CUstream);
         cuStreamWaitEvent(CUstream, CUevent, c_uint);
         cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
-        cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
         cuLaunchHostFunc(CUstream, CUhostFn, *mut c_void);
 
         cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);

@@ -1,0 +1,111 @@
+//! The host's time for an all-reduce, watchdog on, against `ncclAllReduce` in NCCL's blocking mode.
+//!
+//! With one rank NCCL takes a short cut, so this starts two processes that share GPU 0.
+
+use std::ffi::c_void;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, ptr};
+
+use anyhow::{Context, Result, ensure};
+use gpu_core::sys::{Address, LibrarySpec, RawStream};
+use gpu_nccl::{Communicator, Device, Heap, RawComm, Reduction, Rendezvous};
+
+use crate::harness::{Group, Rows};
+use crate::raw::in_context;
+
+pub(crate) const GROUP: Group = Group { prefixes: &["nccl/"], run };
+
+/// Tells this program that it is a rank: `RANK FOLDER`.
+const VARIABLE: &str = "GPURT_BENCH_RANK";
+/// Processes take turns on a GPU, so each operation costs milliseconds there.
+const ROUNDS: usize = 30;
+const BATCH: usize = 10;
+const LEN: usize = 256;
+
+fn run(rows: &mut Rows) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let start = |rank: u32| {
+        Command::new(env::current_exe()?)
+            .env(VARIABLE, format!("{rank} {}", folder.path().display()))
+            // NCCL lets ranks share a GPU only if they seem to be on different machines.
+            .env("NCCL_HOSTID", format!("rank{rank}"))
+            .envs([
+                ("NCCL_SOCKET_IFNAME", "lo"),
+                ("NCCL_IB_DISABLE", "1"),
+                ("NCCL_RAS_ENABLE", "0"),
+            ])
+            .stdout(Stdio::piped())
+            .spawn()
+    };
+    let [first, second] = [start(0), start(1)].map(|rank| rank?.wait_with_output());
+    let (first, second) = (first?, second?);
+    ensure!(first.status.success() && second.status.success(), "a rank failed");
+    let text = String::from_utf8_lossy(&first.stdout);
+    let figures =
+        text.lines().find_map(|line| line.strip_prefix("medians ")).context("no figures")?;
+    let [raw, uniform, other]: [f64; 3] = serde_json::from_str(figures)?;
+    rows.add("nccl/enqueue", uniform, raw, "ns");
+    rows.add("nccl/enqueue-not-uniform", other, raw, "ns");
+    Ok(())
+}
+
+/// Does a rank's part, if that is what this process was started for.
+pub(crate) fn run_as_rank() -> Option<Result<()>> {
+    let setting = env::var(VARIABLE).ok()?;
+    let (rank, folder) = setting.split_once(' ')?;
+    Some(measure(rank.parse().ok()?, folder))
+}
+
+fn measure(rank: u32, folder: &str) -> Result<()> {
+    type AllReduce =
+        unsafe extern "C" fn(Address, Address, usize, u32, u32, *mut c_void, RawStream) -> u32;
+    const FLOAT: u32 = 7;
+    const SUM: u32 = 0;
+    // SAFETY: the type is that of nccl.h.
+    let all_reduce = unsafe { LibrarySpec::NCCL.open()?.function::<AllReduce>("ncclAllReduce") };
+    let all_reduce = all_reduce.context("NCCL lacks ncclAllReduce")?;
+
+    let (device, rendezvous) = (Device::open(0)?, Rendezvous::file(folder, rank, 2)?);
+    let options = Communicator::builder().timeout(Duration::from_secs(20));
+    let uniform = options.join(&rendezvous, &device)?;
+    let other = options.uniform(false).name("other").join(&rendezvous, &device)?;
+    let (memory, stream) = (Heap::new(&device)?, device.stream()?);
+    let (x, mut y) = (memory.zeroed::<f32>(LEN, &stream)?, memory.zeroed::<f32>(LEN, &stream)?);
+    let (from, to, RawComm(comm)) = (x.address(), y.address(), uniform.raw());
+    let comm = ptr::without_provenance_mut(comm);
+
+    let mut times = [Vec::new(), Vec::new(), Vec::new()];
+    for turn in 0..3 * ROUNDS {
+        // No side always follows the same other.
+        let side = (turn + turn / 3) % 3;
+        let mut batch = |call: &mut dyn FnMut() -> Result<()>| {
+            (0..BATCH).try_for_each(|_| {
+                let start = Instant::now();
+                call().map(|()| times[side].push(start.elapsed()))
+            })
+        };
+        if side == 0 {
+            in_context(&device, || {
+                batch(&mut || {
+                    // SAFETY: the buffers are at home on the stream, and no other call is under way.
+                    let status =
+                        unsafe { all_reduce(from, to, LEN, FLOAT, SUM, comm, stream.raw()) };
+                    ensure!(status == 0, "ncclAllReduce returned {status}");
+                    Ok(())
+                })
+            })?;
+        } else {
+            let comm = if side == 1 { &uniform } else { &other };
+            batch(&mut || Ok(comm.all_reduce(&x, &mut y, Reduction::Sum, &stream).map(drop)?))?;
+        }
+        // The watchdog does not see raw calls, and so would not end a plain synchronize.
+        uniform.barrier(&stream)?.synchronize()?;
+    }
+    let medians = times.map(|mut times| {
+        times.sort_unstable();
+        times[times.len() / 2].as_nanos()
+    });
+    println!("medians {medians:?}");
+    Ok(())
+}

@@ -1,0 +1,72 @@
+//! NCCL collectives that fail with a reason instead of hanging.
+//!
+//! A [`Communicator`] is one rank of a group of GPUs. Its operations take buffers and a stream,
+//! fence them as any other use does, and return [`Work`]. A watchdog turns a timeout or a lost rank
+//! into an [`Error::Failed`] on every rank that is left, with the recent operations inside.
+//!
+//! ```
+//! use gpu_nccl::{Communicator, Heap, Reduction};
+//!
+//! # let device = gpu_nccl::Device::with_driver(gpu_sim::Sim::new(), 0)?;
+//! # let comm = Communicator::builder().local(&[device])?.remove(0);
+//! # #[cfg(any())]
+//! let comm = Communicator::from_env()?; // under torchrun, srun or mpirun
+//! let (memory, stream) = (Heap::new(comm.device())?, comm.device().stream()?);
+//! let mut gradients = memory.zeroed::<f32>(1 << 10, &stream)?;
+//!
+//! let work = comm.all_reduce_in_place(&mut gradients, Reduction::Average, &stream)?;
+//! work.synchronize()?; // or `.await` it, or `make_wait` another stream
+//! # Ok::<(), gpu_nccl::Error>(())
+//! ```
+//!
+//! Every rank must call the same collectives in the same order. After an abort a stream runs on and
+//! reports success over an unfinished result, so ask the [`Work`] or the communicator.
+//!
+//! | Part | What it does |
+//! |---|---|
+//! | [`Builder`] | Sets timeouts; joins by a rendezvous or an id, makes local ranks, adopts a raw handle |
+//! | [`Rendezvous`] | Where ranks meet: a launcher, TCP, a shared folder, or your own [`Store`] |
+//! | [`Group`] | Operations that make progress together, on one communicator or several |
+//! | [`Manager`] | Keeps communicators by name and members |
+//! | [`Dump`], [`diagnose`] | A rank's recent operations, and which rank is to blame |
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod builder;
+mod communicator;
+mod deadline;
+mod diagnose;
+mod dump;
+mod element;
+mod error;
+mod group;
+mod handles;
+mod id;
+mod log;
+mod manager;
+mod operations;
+mod plan;
+mod registered;
+mod rendezvous;
+mod replay;
+mod scratch;
+mod shared;
+mod split;
+mod submit;
+mod watchdog;
+mod work;
+
+pub use builder::Builder;
+pub use communicator::Communicator;
+pub use diagnose::{Finding, diagnose};
+pub use dump::{Dump, Operation, OperationKind, OperationState};
+pub use element::Element;
+pub use error::{Cause, Error, Failure, Result};
+pub use gpu_alloc::{AsView, AsViewMut, Buffer, Heap, Memory, OnDevice, Pod, View, ViewMut};
+pub use gpu_core::{Device, Error as GpuError, Stream};
+pub use gpu_sys::nccl::{DataType, NcclError, NcclStatus, RawComm, Reduction};
+pub use group::Group;
+pub use id::UniqueId;
+pub use manager::Manager;
+pub use registered::Registered;
+pub use rendezvous::{Rendezvous, RendezvousError, Store};
+pub use work::Work;

@@ -1,0 +1,126 @@
+//! What a communicator has been asked to do, and how far that has come.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+use std::time::Instant;
+
+use gpu_event::Event;
+
+use crate::registered::Retired;
+use crate::{Error, Failure, Operation, OperationKind, OperationState, Result};
+
+/// How many finished operations are kept, and how many unfinished ones a dump shows.
+const KEPT: usize = 128;
+
+/// The fate of one operation, or of all in one replay.
+#[derive(Debug, Default)]
+pub(crate) struct Ticket {
+    /// Set once NCCL has queued the work.
+    pub(crate) event: OnceLock<Event>,
+    /// Set only under the log's lock and before any failure, so an abort can never set it.
+    complete: AtomicBool,
+}
+
+impl Ticket {
+    pub(crate) fn is_complete(&self) -> bool {
+        self.complete.load(Ordering::Acquire)
+    }
+}
+
+/// How much of the communicator is left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Stage {
+    Open,
+    /// It takes no more work, and finishes what it has.
+    Closing,
+    /// NCCL has let go of it, and will queue nothing more.
+    Released,
+    /// The watchdog has freed all that it held.
+    Gone,
+}
+
+pub(crate) struct Log {
+    pub(crate) stage: Stage,
+    pub(crate) failure: Option<Arc<Failure>>,
+    pub(crate) pending: VecDeque<(Operation, Arc<Ticket>)>,
+    /// An operation that NCCL is capturing, and since when. That too may wait for another rank.
+    pub(crate) capturing: Option<(Operation, Instant)>,
+    finished: VecDeque<Operation>,
+    /// How many operations have left `pending`.
+    pub(crate) passed: u64,
+    pub(crate) collectives: u64,
+    pub(crate) sent: Vec<u64>,
+    pub(crate) received: Vec<u64>,
+    /// Tasks to wake at a failure. Each leaves with its future.
+    pub(crate) sleepers: Vec<(usize, Waker)>,
+    pub(crate) retired: Vec<Retired>,
+}
+
+impl Log {
+    pub(crate) fn new(size: u32) -> Self {
+        Self {
+            stage: Stage::Open,
+            failure: None,
+            pending: VecDeque::new(),
+            capturing: None,
+            finished: VecDeque::with_capacity(KEPT),
+            passed: 0,
+            collectives: 0,
+            sent: vec![0; size as usize],
+            received: vec![0; size as usize],
+            sleepers: Vec::new(),
+            retired: Vec::new(),
+        }
+    }
+
+    pub(crate) fn expect_sound(&self) -> Result<()> {
+        self.failure.as_ref().map_or(Ok(()), |failure| Err(Error::Failed(failure.clone())))
+    }
+
+    pub(crate) fn expect_open(&self) -> Result<()> {
+        self.expect_sound()?;
+        if self.stage == Stage::Open { Ok(()) } else { Err(Error::Closed) }
+    }
+
+    /// Numbers an operation, and puts it under watch.
+    pub(crate) fn push(&mut self, mut operation: Operation, ticket: Arc<Ticket>) {
+        let counter = match (operation.kind, operation.peer) {
+            (OperationKind::Send, Some(peer)) => &mut self.sent[peer as usize],
+            (OperationKind::Receive, Some(peer)) => &mut self.received[peer as usize],
+            _ => &mut self.collectives,
+        };
+        operation.number = *counter;
+        *counter += 1;
+        self.pending.push_back((operation, ticket));
+    }
+
+    /// Its event has been seen complete. That is a success unless an abort may have been the reason.
+    pub(crate) fn complete(&mut self, ticket: &Ticket) -> Result<()> {
+        if !ticket.is_complete() {
+            self.expect_sound()?;
+            ticket.complete.store(true, Ordering::Release);
+        }
+        // NCCL runs a communicator's operations in order, so none lingers behind the first.
+        while self.pending.front().is_some_and(|(_, ticket)| ticket.is_complete()) {
+            if self.finished.len() == KEPT {
+                self.finished.pop_front();
+            }
+            let done = self.pending.pop_front();
+            self.finished
+                .extend(done.map(|(o, _)| Operation { state: OperationState::Complete, ..o }));
+            self.passed += 1;
+        }
+        Ok(())
+    }
+
+    /// The operations for a dump, with `state` for those that have not finished.
+    pub(crate) fn operations(&self, state: OperationState) -> Vec<Operation> {
+        let pending = self.pending.iter().take(KEPT).map(|(operation, ticket)| Operation {
+            state: if ticket.is_complete() { OperationState::Complete } else { state },
+            ..operation.clone()
+        });
+        self.finished.iter().cloned().chain(pending).collect()
+    }
+}

@@ -1,0 +1,71 @@
+//! Why ranks did not meet.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+/// Why ranks did not meet. Ranks are numbered as in the whole job.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are as the messages show them")]
+pub enum RendezvousError {
+    /// No launcher started this process.
+    #[error(
+        "no launcher was found: start the program with torchrun, srun or mpirun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
+    )]
+    NoLauncher,
+    /// A launcher's variable is absent or makes no sense.
+    #[error("{name} is {}, and must be {wanted}", value.as_ref().map_or("not set".into(), |v| format!("{v:?}")))]
+    Variable { name: &'static str, value: Option<Box<str>>, wanted: &'static str },
+    /// The deadline passed, here or on another rank.
+    #[error("{} had not come after {waited:.1?}", Ranks(ranks))]
+    Missing { ranks: Vec<u32>, waited: Duration },
+    /// The store, or the rank 0 that serves it, could not be reached by the deadline.
+    #[error("rank 0 or the store at {place} had not answered after {waited:.1?}: {error}")]
+    Unreachable { place: Box<str>, waited: Duration, error: Arc<io::Error> },
+    /// Two live processes have one rank.
+    #[error("two processes both claim to be rank {rank}")]
+    DuplicateRank { rank: u32 },
+    /// Ranks disagree on how many they are.
+    #[error("rank {rank} has a world size of {size}, and rank {other} one of {other_size}")]
+    SizeMismatch { rank: u32, size: u32, other: u32, other_size: u32 },
+    /// The others regrouped before this rank came.
+    #[error("{} regrouped without this rank", Ranks(members))]
+    Excluded { members: Vec<u32> },
+    /// The store failed.
+    #[error("cannot meet at {place}: {error}")]
+    Store { place: Box<str>, error: Arc<io::Error> },
+}
+
+impl RendezvousError {
+    pub(super) fn store(place: &str, error: io::Error) -> Self {
+        Self::Store { place: place.into(), error: Arc::new(error) }
+    }
+}
+
+/// Shows ranks as `rank 3` or `ranks 0, 2, 5-63`.
+pub(crate) struct Ranks<'a>(pub(crate) &'a [u32]);
+
+impl fmt::Display for Ranks<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.0.len() == 1 { "rank" } else { "ranks" })?;
+        for (index, run) in self.0.chunk_by(|a, b| a.checked_add(1) == Some(*b)).enumerate() {
+            write!(f, "{} {}", if index == 0 { "" } else { "," }, run[0])?;
+            if let [_, rest @ .., last] = run {
+                write!(f, "{}{last}", if rest.is_empty() { ", " } else { "-" })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_runs_of_ranks_are_shortened() {
+        assert_eq!(Ranks(&[3]).to_string(), "rank 3");
+        assert_eq!(Ranks(&[0, 1, 3, 5, 6, 7, 9]).to_string(), "ranks 0, 1, 3, 5-7, 9");
+    }
+}

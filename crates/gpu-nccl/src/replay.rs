@@ -1,0 +1,54 @@
+//! Operations inside a graph: each replay is numbered and watched as the calls themselves would be.
+
+use std::sync::{Arc, Mutex};
+
+use gpu_core::{Attachment, Stream};
+
+use crate::log::Ticket;
+use crate::shared::lock;
+use crate::{Cause, Communicator, Error, GpuError, Operation, Result};
+
+/// A graph's operations, by communicator. It keeps those alive.
+#[derive(Default)]
+struct Captured(Mutex<Vec<(Communicator, Vec<Operation>)>>);
+
+/// Notes an operation in the capture of `stream`. Another library's capture has no place for it.
+pub(crate) fn attach(comm: &Communicator, stream: &Stream, operation: Operation) -> Result<()> {
+    let Some(capture) = stream.as_capture() else { return Ok(()) };
+    let captured = capture.attachment(Captured::default)?;
+    let mut all = lock(&captured.0);
+    match all.iter_mut().find(|(known, _)| Arc::ptr_eq(known.shared(), comm.shared())) {
+        Some((_, operations)) => operations.push(operation),
+        None => all.push((comm.clone(), vec![operation])),
+    }
+    Ok(())
+}
+
+impl Attachment for Captured {
+    fn replay(
+        &self,
+        stream: &Stream,
+        launch: &mut dyn FnMut() -> gpu_core::Result<()>,
+    ) -> gpu_core::Result<()> {
+        let carried = |error: Error| GpuError::Attachment(Arc::new(error));
+        let all = lock(&self.0);
+        all.iter().try_for_each(|(comm, _)| comm.check()).map_err(carried)?;
+        launch()?;
+        // The replay is queued, so from here on a failure is the communicator's to report.
+        for (comm, operations) in &*all {
+            let (shared, ticket) = (comm.shared(), Arc::<Ticket>::default());
+            let mut event = shared.events.get();
+            let recorded = event.record(stream).map(|()| ticket.event.set(event));
+            let mut log = shared.log();
+            let open = log.expect_open();
+            if open.is_ok() {
+                operations.iter().for_each(|each| log.push(each.clone(), ticket.clone()));
+            }
+            drop(log);
+            if let Err(error) = recorded {
+                shared.fail(Cause::Gpu(error));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,167 @@
+//! Handing operations to NCCL, and putting them under watch.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use gpu_core::Stream;
+use gpu_sys::RawStream;
+use gpu_sys::nccl::{Call, Pattern, Progress};
+
+use crate::deadline::Deadline;
+use crate::log::{Stage, Ticket};
+use crate::plan::Plan;
+use crate::shared::{Shared, lock, nccl, not_forked};
+use crate::{Cause, Communicator, Error, Result, Work, replay};
+
+/// An operation that has passed its checks.
+pub(crate) struct Item<'a> {
+    comm: &'a Communicator,
+    stream: &'a Stream,
+    pub(crate) plan: Plan<'a>,
+}
+
+impl<'a> Item<'a> {
+    #[inline]
+    pub(crate) fn new(comm: &'a Communicator, plan: Plan<'a>, stream: &'a Stream) -> Result<Self> {
+        plan.check(comm, stream).map(|()| Self { comm, stream, plan })
+    }
+}
+
+/// Queues the items as one group. Until the tickets are in the logs, an error changes nothing.
+pub(crate) fn submit(items: &mut [Item<'_>]) -> Result<Work> {
+    not_forked()?;
+    let Some(first) = items.first() else { return Ok(Work::of([])) };
+    let capturing = first.stream.is_capturing()?;
+    items[1..].iter().try_for_each(|item| expect_alike(first, item, capturing))?;
+
+    // In one order, so that groups which share communicators cannot deadlock on their turns.
+    let mut comms: Vec<&Shared> = items.iter().map(|item| &**item.comm.shared()).collect();
+    comms.sort_unstable_by_key(|shared| shared.raw);
+    comms.dedup_by(|a, b| std::ptr::eq(*a, *b));
+    let mut calls = Vec::with_capacity(items.len());
+    for Item { comm, stream, plan } in &mut *items {
+        stream.expect_not_target()?;
+        stream.as_capture().map_or(Ok(()), |capture| capture.expect_open())?;
+        stream.set_may_block();
+        plan.declare(comm, (stream, handle(stream, capturing)?), &mut calls)?;
+    }
+    comms.iter().try_for_each(|shared| expect_own_sends_received(shared, &calls))?;
+
+    let turns: Vec<_> = comms.iter().map(|shared| lock(&shared.turn)).collect();
+    comms.iter().try_for_each(|shared| shared.log().expect_open())?;
+    let mut tickets = Vec::with_capacity(items.len());
+    let mut in_progress = false;
+    let queued = (|| {
+        for Item { comm, stream, plan } in &*items {
+            let (shared, ticket) = (comm.shared(), Arc::<Ticket>::default());
+            if capturing {
+                shared.captured.store(true, SeqCst);
+                replay::attach(comm, stream, plan.operation())?;
+                shared.log().capturing = Some((plan.operation(), Instant::now()));
+            } else {
+                // Before the call, so that the watchdog also times a call that never returns.
+                let mut log = shared.log();
+                log.expect_open()?;
+                log.push(plan.operation(), ticket.clone());
+            }
+            tickets.push((shared.clone(), ticket));
+        }
+        enqueue(&comms, &calls, &mut in_progress)?;
+        for (item, (shared, ticket)) in items.iter().zip(&tickets) {
+            let mut event = shared.events.get();
+            event.record(item.stream)?;
+            let _ = ticket.event.set(event);
+        }
+        Ok(())
+    })();
+    comms.iter().filter(|_| capturing).for_each(|shared| shared.log().capturing = None);
+    match queued {
+        Ok(()) if capturing => Ok(Work::captured(tickets)),
+        Ok(()) => Ok(Work::from_parts(tickets)),
+        Err(error) if tickets.is_empty() => Err(error),
+        Err(error) => {
+            // The ranks are out of step now, and nothing can bring them back.
+            let failures: Vec<_> = comms.iter().map(|s| s.fail(Cause::from(&error))).collect();
+            drop(turns);
+            comms.iter().filter(|_| in_progress).for_each(|shared| outlast_nccl(shared));
+            let own = failures.into_iter().next().filter(|_| !matches!(error, Error::Failed(_)));
+            Err(own.unwrap_or(error))
+        }
+    }
+}
+
+fn expect_alike(first: &Item<'_>, item: &Item<'_>, capturing: bool) -> Result<()> {
+    first.comm.device().expect_same_driver(item.comm.device(), "group")?;
+    let (one, other) = (first.comm.shared(), item.comm.shared());
+    let reason = if item.stream != first.stream && item.stream.is_capturing()? != capturing {
+        "a group cannot be partly captured in a graph"
+    } else if one.duplicate != other.duplicate {
+        "a group cannot mix uniform communicators with others"
+    } else {
+        return Ok(());
+    };
+    Err(Error::Invalid { reason })
+}
+
+/// NCCL may launch from a thread of its own, where the per-thread handle is another stream. The
+/// legacy stream keeps the order, but cannot be captured.
+#[inline]
+fn handle(stream: &Stream, capturing: bool) -> Result<RawStream> {
+    match stream.raw() {
+        RawStream::PER_THREAD if capturing => {
+            Err(Error::Invalid { reason: "collectives cannot be captured on a per-thread stream" })
+        }
+        RawStream::PER_THREAD => Ok(RawStream::LEGACY),
+        raw => Ok(raw),
+    }
+}
+
+#[inline]
+fn expect_own_sends_received(shared: &Shared, calls: &[Call]) -> Result<()> {
+    let own = |pattern| {
+        let calls = calls.iter().filter(move |c| c.pattern == pattern && c.comm == shared.raw);
+        calls.map(|call| (call.count, call.data_type))
+    };
+    let rank = shared.who.place.rank;
+    if own(Pattern::Send(rank)).eq(own(Pattern::Receive(rank))) {
+        return Ok(());
+    }
+    Err(Error::Invalid { reason: "a rank's send to itself needs its receive in the same group" })
+}
+
+/// Returns once the work is on its streams. `in_progress` stays set if NCCL may still be at it.
+#[inline]
+fn enqueue(comms: &[&Shared], calls: &[Call], in_progress: &mut bool) -> Result<()> {
+    let device = &comms[0].who.device;
+    let nccl = nccl(device)?;
+    // SAFETY: the caller has each communicator's turn and found it open. The plans have checked
+    // lengths and devices, have ordered the streams for the buffers, and still borrow them.
+    if calls.is_empty() || unsafe { nccl.comm_enqueue(device.ordinal(), calls) }? == Progress::Done
+    {
+        return Ok(());
+    }
+    *in_progress = true;
+    let clock = Deadline::after(Duration::MAX);
+    for shared in comms {
+        // SAFETY: the caller still has the turn.
+        while unsafe { nccl.comm_poll(shared.raw) }? == Progress::InProgress {
+            // Nothing would stop a borrowed communicator from launching after the buffers have gone.
+            if !shared.borrowed {
+                shared.log().expect_sound()?;
+            }
+            clock.pause();
+        }
+    }
+    *in_progress = false;
+    Ok(())
+}
+
+/// NCCL's thread may yet launch a kernel, so the buffers stay borrowed until the abort has stopped
+/// it. An abort does that first, but returns only when the communicator's graphs have gone.
+#[cold]
+fn outlast_nccl(shared: &Shared) {
+    let has_graphs = shared.captured.load(SeqCst);
+    shared
+        .reaches(Stage::Released, if has_graphs { Duration::from_secs(4) } else { Duration::MAX });
+}
