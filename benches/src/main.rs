@@ -4,6 +4,7 @@
 
 mod buffer;
 mod context;
+mod copy;
 mod event;
 mod fresh_shapes;
 mod harness;
@@ -26,6 +27,7 @@ const GROUPS: &[Group] = &[
     live_blocks::GROUP,
     fresh_shapes::GROUP,
     event::GROUP,
+    copy::GROUP,
     context::GROUP,
     nccl::GROUP,
 ];

@@ -5,6 +5,7 @@ mod bundle;
 mod checks;
 mod layers;
 mod process;
+mod ptx;
 mod soak;
 mod workspace;
 
@@ -48,6 +49,12 @@ enum Task {
         #[arg(long, value_name = "PREFIX", conflicts_with = "bundle")]
         only: Option<String>,
     },
+    /// Rebuild the embedded PTX from its source
+    Ptx {
+        /// The library of NVRTC 12.0
+        #[arg(long, value_name = "FILE", default_value = "libnvrtc.so.12")]
+        nvrtc: PathBuf,
+    },
     /// Run random programs against the allocators
     Soak(soak::Options),
     /// Generate the NCCL bindings
@@ -81,6 +88,7 @@ fn perform(task: Task) -> Result<()> {
             process::run(built(Kind::Bench)?.args(file).args(only))
         }
         Task::Bindgen { check } => bindgen::run(&workspace, check),
+        Task::Ptx { nvrtc } => ptx::rebuild(&workspace.root, &nvrtc),
         Task::Soak(options) => soak::run(&workspace, &options),
     }
 }

@@ -1,5 +1,6 @@
 //! The `gpurt` command.
 
+mod bandwidth;
 mod info;
 mod replay;
 mod trace;
@@ -9,12 +10,14 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Lists GPUs, and replays a job's allocations through GPU allocators
+/// Lists GPUs, measures copies, and replays a job's allocations through GPU allocators
 #[derive(Parser)]
 #[command(name = "gpurt", version)]
 enum Command {
     /// Show the devices, the libraries, and what is missing
     Info,
+    /// Measure copies between host and GPU, ours beside the driver's
+    Bandwidth(bandwidth::Options),
     /// Run a trace through each allocator, and compare their time and memory
     Replay(replay::Options),
 }
@@ -23,6 +26,7 @@ fn main() -> ExitCode {
     let out = &mut io::stdout().lock();
     let result = match Command::parse() {
         Command::Info => info::run(out),
+        Command::Bandwidth(options) => bandwidth::run(&options, out),
         Command::Replay(options) => replay::run(&options, out),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

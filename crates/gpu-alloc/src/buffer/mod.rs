@@ -106,6 +106,12 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
         Ok(Self::new(Storage::foreign(address, bytes, stream, Box::new(owner)), len))
     }
 
+    /// Makes every capture from now on refuse it. A graph keeps its buffers past their drop, which
+    /// memory that [`from_raw`](Self::from_raw) has borrowed for a while cannot allow.
+    pub fn keep_out_of_graphs(&mut self) -> Result<()> {
+        self.storage.bar_graphs()
+    }
+
     /// The stream that wrote it last, or else allocated it.
     pub fn home(&self) -> Result<Stream> {
         self.storage.home()

@@ -170,6 +170,9 @@ impl Storage {
             return Ok(());
         }
         let mut uses = self.uses()?;
+        if uses.barred {
+            return Err(gpu_core::GraphError::NotCapturable { what: "borrowed memory" }.into());
+        }
         let graphs = uses.enter_graphs(self.address(), whole);
         graphs.admit(Some(footprint.id()), mode, whole)?;
         graphs.touch(footprint.id(), mode);
@@ -215,6 +218,11 @@ impl Storage {
         if whole {
             self.queued.store(allowed, Relaxed);
         }
+        Ok(())
+    }
+
+    pub(super) fn bar_graphs(&mut self) -> Result<()> {
+        self.uses()?.barred = true;
         Ok(())
     }
 

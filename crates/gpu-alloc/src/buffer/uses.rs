@@ -32,11 +32,20 @@ pub(crate) struct Uses {
     parts: Vec<(Stream, Range<Address>)>,
     /// From the first capture that touches it until it is freed.
     pub(crate) graphs: Option<Box<InGraphs>>,
+    /// Its memory must not outlive it, so no graph may take it.
+    pub(super) barred: bool,
 }
 
 impl Uses {
     pub(super) fn new(home: Stream) -> Self {
-        Self { home, ready: None, readers: Vec::new(), parts: Vec::new(), graphs: None }
+        Self {
+            home,
+            ready: None,
+            readers: Vec::new(),
+            parts: Vec::new(),
+            graphs: None,
+            barred: false,
+        }
     }
 
     /// Starts keeping what graphs need, if that has not begun.

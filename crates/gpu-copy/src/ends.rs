@@ -1,0 +1,211 @@
+//! What can be copied from and to.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+
+use bytemuck::Pod;
+use gpu_alloc::{
+    AsView, AsViewMut, Buffer, HostVisible, Kind, Managed, MemoryKind, OnDevice, Pinned, View,
+    ViewMut,
+};
+use gpu_core::sys::Address;
+use gpu_core::{Device, Stream};
+
+use crate::Result;
+
+/// Elements that a copy can read: a slice, array, `Vec` or boxed slice, or a buffer or view of any
+/// kind.
+pub trait Source<T: Pod>: sealed::Readable<T> {}
+
+/// Elements that a copy can write: a [`Source`] other than a shared view.
+///
+/// A copy cannot have the same memory at both ends; use `split_at_mut` for two parts of one buffer.
+///
+/// ```compile_fail,E0502
+/// # fn f(mut x: gpu_copy::Buffer<u8>, stream: &gpu_copy::Stream) -> gpu_copy::Result<()> {
+/// gpu_copy::copy(&x.view(..8)?, &mut x.view_mut(4..12)?, stream)?;
+/// # Ok(()) }
+/// ```
+///
+/// ```compile_fail,E0277
+/// # fn f(x: gpu_copy::Buffer<u8>, stream: &gpu_copy::Stream) -> gpu_copy::Result<()> {
+/// gpu_copy::copy(&[0u8; 8], &mut x.view(..8)?, stream)?; // a shared view cannot be written
+/// # Ok(()) }
+/// ```
+///
+/// ```compile_fail,E0277
+/// # fn f(mut x: gpu_copy::Buffer<f32>, stream: &gpu_copy::Stream) {
+/// gpu_copy::copy(&[0u32; 8], &mut x, stream); // the elements differ
+/// # }
+/// ```
+pub trait Destination<T: Pod>: Source<T> + sealed::Writable<T> {}
+
+/// A source or destination that the host can reach: any but device memory.
+///
+/// ```compile_fail,E0277
+/// # fn f(x: gpu_copy::Buffer<u8>) {
+/// gpu_copy::copy_host(&x, &mut [0u8; 8]);
+/// # }
+/// ```
+pub trait OnHost<T: Pod>: Source<T> {}
+
+mod sealed {
+    use super::{Input, Output, Result};
+
+    pub trait Readable<T> {
+        fn elements(&self) -> usize;
+        fn input(&self) -> Result<Input<'_>>;
+    }
+
+    pub trait Writable<T> {
+        fn output(&mut self) -> Result<Output<'_>>;
+    }
+}
+
+/// Where an end lives.
+#[derive(Clone, Copy)]
+pub(crate) enum Place<'a> {
+    Pageable,
+    Pinned,
+    Managed(&'a Device),
+    Device(&'a Device),
+}
+
+/// Defines a borrowed end of a copy, as bytes.
+macro_rules! end {
+    ($name:ident, $inner:ident, $view:ident, $on_stream:ident, $slice:ident, $pointer:ident) => {
+        #[allow(missing_debug_implementations, reason = "it cannot be named outside")]
+        pub struct $name<'a>($inner<'a>);
+
+        enum $inner<'a> {
+            Pageable(Address, usize, PhantomData<&'a ()>),
+            Pinned($view<'a, u8, Pinned>),
+            Managed($view<'a, u8, Managed>),
+            Device($view<'a, u8, OnDevice>),
+        }
+
+        impl<'a> $name<'a> {
+            #[inline]
+            fn of_view<T: Pod, K: Kind>(view: $view<'a, T, K>) -> Result<Self> {
+                let bytes = view.cast::<u8>()?;
+                Ok(Self(match K::KIND {
+                    MemoryKind::Pinned => $inner::Pinned(bytes.of_kind()?),
+                    MemoryKind::Managed => $inner::Managed(bytes.of_kind()?),
+                    _ => $inner::Device(bytes.of_kind()?),
+                }))
+            }
+
+            pub(crate) fn bytes(&self) -> usize {
+                match &self.0 {
+                    $inner::Pageable(_, bytes, _) => *bytes,
+                    $inner::Pinned(view) => view.len(),
+                    $inner::Managed(view) => view.len(),
+                    $inner::Device(view) => view.len(),
+                }
+            }
+
+            pub(crate) fn place(&self) -> Place<'_> {
+                match &self.0 {
+                    $inner::Pageable(..) => Place::Pageable,
+                    $inner::Pinned(_) => Place::Pinned,
+                    $inner::Managed(view) => Place::Managed(view.device()),
+                    $inner::Device(view) => Place::Device(view.device()),
+                }
+            }
+
+            /// Orders `stream` for the use, and gives the address. It is good for `'a`.
+            pub(crate) fn on_stream(&mut self, stream: &Stream) -> Result<Address> {
+                Ok(match &mut self.0 {
+                    $inner::Pageable(address, ..) => *address,
+                    $inner::Pinned(view) => view.$on_stream(stream)?.address(),
+                    $inner::Managed(view) => view.$on_stream(stream)?.address(),
+                    $inner::Device(view) => view.$on_stream(stream)?.address(),
+                })
+            }
+
+            /// Blocks until the host may use it, and gives the address. It is good for `'a`.
+            pub(crate) fn on_host(&mut self) -> Result<Address> {
+                Ok(match &mut self.0 {
+                    $inner::Pageable(address, ..) => *address,
+                    $inner::Pinned(view) => view.$slice()?.$pointer() as Address,
+                    $inner::Managed(view) => view.$slice()?.$pointer() as Address,
+                    $inner::Device(_) => {
+                        let (expected, found) = (MemoryKind::Pinned, MemoryKind::Device);
+                        return Err(gpu_core::Error::WrongKind { expected, found }.into());
+                    }
+                })
+            }
+        }
+    };
+}
+
+end!(Input, Shared, View, read_on, as_slice, as_ptr);
+end!(Output, Exclusive, ViewMut, write_on, as_mut_slice, as_mut_ptr);
+
+impl<'a> Input<'a> {
+    pub(crate) fn of_slice<T: Pod>(slice: &'a [T]) -> Self {
+        Self(Shared::Pageable(slice.as_ptr() as Address, size_of_val(slice), PhantomData))
+    }
+}
+
+impl<'a> Output<'a> {
+    fn of_slice<T: Pod>(slice: &'a mut [T]) -> Self {
+        Self(Exclusive::Pageable(slice.as_mut_ptr() as Address, size_of_val(slice), PhantomData))
+    }
+
+    /// An output is only ever written, so it need not be initialised.
+    pub(crate) fn of_uninit<T: Pod>(slice: &'a mut [MaybeUninit<T>]) -> Self {
+        Self(Exclusive::Pageable(slice.as_mut_ptr() as Address, size_of_val(slice), PhantomData))
+    }
+}
+
+/// Makes a type a source, and with a second conversion a destination.
+macro_rules! ends {
+    ([$($generics:tt)*] $type:ty, |$this:ident| $input:expr $(, $output:expr)?) => {
+        impl<$($generics)*> Source<T> for $type {}
+
+        impl<$($generics)*> sealed::Readable<T> for $type {
+            #[inline]
+            fn elements(&self) -> usize {
+                self.len()
+            }
+
+            #[inline]
+            fn input(&self) -> Result<Input<'_>> {
+                let $this = self;
+                $input
+            }
+        }
+
+        ends!(@ [$($generics)*] $type, $this $(, $output)?);
+    };
+    (@ [$($generics:tt)*] $type:ty, $this:ident) => {};
+    (@ [$($generics:tt)*] $type:ty, $this:ident, $output:expr) => {
+        impl<$($generics)*> Destination<T> for $type {}
+
+        impl<$($generics)*> sealed::Writable<T> for $type {
+            #[inline]
+            fn output(&mut self) -> Result<Output<'_>> {
+                let $this = self;
+                $output
+            }
+        }
+    };
+}
+
+macro_rules! pageable {
+    ($([$($generics:tt)*] $type:ty),*) => {$(
+        ends!([$($generics)*] $type, |x| Ok(Input::of_slice::<T>(x)), Ok(Output::of_slice::<T>(x)));
+        impl<$($generics)*> OnHost<T> for $type {}
+    )*};
+}
+
+pageable!([T: Pod] [T], [T: Pod] Vec<T>, [T: Pod] Box<[T]>, [T: Pod, const N: usize] [T; N]);
+
+ends!([T: Pod, K: Kind] Buffer<T, K>, |x| Input::of_view(x.as_view()), Output::of_view(x.as_view_mut()));
+ends!([T: Pod, K: Kind] ViewMut<'_, T, K>, |x| Input::of_view(x.as_view()), Output::of_view(x.as_view_mut()));
+ends!([T: Pod, K: Kind] View<'_, T, K>, |x| Input::of_view(*x));
+
+impl<T: Pod, K: HostVisible> OnHost<T> for Buffer<T, K> {}
+impl<T: Pod, K: HostVisible> OnHost<T> for View<'_, T, K> {}
+impl<T: Pod, K: HostVisible> OnHost<T> for ViewMut<'_, T, K> {}

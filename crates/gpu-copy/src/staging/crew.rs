@@ -1,0 +1,221 @@
+//! Threads that share the pieces of a chunk.
+//!
+//! The caller works too and can finish alone, so a copy never waits for a thread that is asleep,
+//! busy with someone else's copy, or missing after a fork.
+
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{mem, process};
+
+use crossbeam_channel::{Receiver, Sender, unbounded};
+
+use super::{Backoff, Chunk, lock};
+use crate::{Error, Result};
+
+/// How long a thread looks for more work before it sleeps. Waking one takes about as long as the
+/// link needs for a chunk.
+const LINGER: Duration = Duration::from_micros(300);
+
+/// Fills or empties part of a chunk, on any thread. It may not panic.
+pub(crate) type Piece<'a> = dyn Fn(Chunk) -> Result<()> + Sync + 'a;
+
+/// `None` ends a thread.
+type Invitation = Option<Arc<Job>>;
+
+#[derive(Debug)]
+pub(crate) struct Crew {
+    /// Not counting the caller.
+    size: usize,
+    started: OnceLock<Started>,
+}
+
+#[derive(Debug)]
+struct Started {
+    process: u32,
+    invite: Sender<Invitation>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+struct Job {
+    /// Valid while a piece that has been claimed is not yet done.
+    work: *const Piece<'static>,
+    chunk: Chunk,
+    piece: usize,
+    pieces: usize,
+    claimed: AtomicUsize,
+    done: AtomicUsize,
+    /// How many more threads may be invited.
+    seats: AtomicUsize,
+    failure: Mutex<Option<Error>>,
+}
+
+// SAFETY: `work` points to a `Sync` closure, and is followed only while `Shift` keeps that alive.
+unsafe impl Send for Job {}
+// SAFETY: as above.
+unsafe impl Sync for Job {}
+
+impl Job {
+    /// Does one piece, if any is left.
+    fn help(&self) -> bool {
+        if !self.has_pieces() {
+            return false;
+        }
+        let index = self.claimed.fetch_add(1, Ordering::Relaxed);
+        if index >= self.pieces {
+            return false;
+        }
+        let start = index * self.piece;
+        let piece = self.chunk.part(start, self.piece.min(self.chunk.bytes - start));
+        // SAFETY: the shift's drop waits for every claimed piece, and the closure outlives it.
+        if let Err(error) = unsafe { (*self.work)(piece) } {
+            lock(&self.failure).get_or_insert(error);
+        }
+        self.done.fetch_add(1, Ordering::Release);
+        true
+    }
+
+    fn has_pieces(&self) -> bool {
+        self.claimed.load(Ordering::Relaxed) < self.pieces
+    }
+
+    fn invite(self: &Arc<Self>, invite: &Sender<Invitation>) {
+        let seat = |seats: usize| seats.checked_sub(1);
+        if self.has_pieces()
+            && self.seats.fetch_update(Ordering::Relaxed, Ordering::Relaxed, seat).is_ok()
+        {
+            // With no thread left to receive it, the caller does the work.
+            let _ = invite.send(Some(self.clone()));
+        }
+    }
+}
+
+/// A chunk that is being worked on. Dropping it ends the work early, and waits for pieces in hand.
+pub(crate) struct Shift<'a>(Arc<Job>, PhantomData<&'a ()>);
+
+impl Shift<'_> {
+    /// Does one piece on this thread, if any is left.
+    pub(crate) fn help(&self) -> bool {
+        self.0.help()
+    }
+
+    /// The outcome, once every piece is done.
+    pub(crate) fn outcome(&self) -> Option<Result<()>> {
+        let done = self.0.done.load(Ordering::Acquire) == self.0.pieces;
+        done.then(|| lock(&self.0.failure).take().map_or(Ok(()), Err))
+    }
+}
+
+impl Drop for Shift<'_> {
+    fn drop(&mut self) {
+        let Job { pieces, claimed, done, .. } = &*self.0;
+        let claimed = claimed.swap(*pieces, Ordering::Relaxed).min(*pieces);
+        let mut backoff = Backoff::default();
+        while done.load(Ordering::Acquire) < claimed {
+            backoff.pause();
+        }
+    }
+}
+
+impl Crew {
+    /// `threads` counts the caller.
+    pub(crate) fn new(threads: usize) -> Self {
+        Self { size: threads.saturating_sub(1), started: OnceLock::new() }
+    }
+
+    /// Starts `work` on each `piece` bytes of `chunk`.
+    ///
+    /// # Safety
+    ///
+    /// The shift must be dropped, not forgotten.
+    pub(crate) unsafe fn start<'a>(
+        &self,
+        chunk: Chunk,
+        piece: usize,
+        work: &'a Piece<'a>,
+    ) -> Shift<'a> {
+        let pieces = chunk.bytes.div_ceil(piece);
+        let seats = self.size.min(pieces.saturating_sub(1));
+        let job = Arc::new(Job {
+            // SAFETY: only the lifetime changes, and the shift's drop ends every use within it.
+            work: unsafe { mem::transmute::<*const Piece<'a>, *const Piece<'static>>(work) },
+            chunk,
+            piece,
+            pieces,
+            claimed: AtomicUsize::new(0),
+            done: AtomicUsize::new(0),
+            seats: AtomicUsize::new(seats),
+            failure: Mutex::new(None),
+        });
+        if seats > 0 {
+            let started = self.started.get_or_init(|| Started::new(self.size));
+            if started.process == process::id() {
+                job.invite(&started.invite);
+            }
+        }
+        Shift(job, PhantomData)
+    }
+
+    /// Does `work` on all of `chunk`, which is ordinary host memory.
+    pub(crate) fn run(&self, chunk: Chunk, work: &Piece<'_>) -> Result<()> {
+        const PIECE: usize = 256 << 10;
+        if chunk.bytes < 4 * PIECE {
+            return work(chunk);
+        }
+        // SAFETY: it is a local.
+        let shift = unsafe { self.start(chunk, PIECE, work) };
+        while shift.help() {}
+        let mut backoff = Backoff::default();
+        loop {
+            match shift.outcome() {
+                Some(outcome) => return outcome,
+                None => backoff.pause(),
+            }
+        }
+    }
+}
+
+impl Started {
+    fn new(size: usize) -> Self {
+        let (invite, invitations) = unbounded();
+        let start = |_| {
+            let (invite, invitations) = (invite.clone(), invitations.clone());
+            let thread = thread::Builder::new().name("gpu-copy-stage".to_owned());
+            let started = thread.spawn(move || serve(&invite, &invitations));
+            started.inspect_err(|error| tracing::warn!(%error, "copying with fewer threads")).ok()
+        };
+        Self { process: process::id(), threads: (0..size).map_while(start).collect(), invite }
+    }
+}
+
+fn serve(invite: &Sender<Invitation>, invitations: &Receiver<Invitation>) {
+    loop {
+        let mut backoff = Backoff::default();
+        let next = loop {
+            match invitations.try_recv() {
+                Ok(next) => break next,
+                Err(_) if backoff.waited() < LINGER => backoff.pause(),
+                Err(_) => break invitations.recv().unwrap_or(None),
+            }
+        };
+        let Some(job) = next else { return };
+        // Each thread wakes two more, so that the caller pays for one wake-up only.
+        job.invite(invite);
+        job.invite(invite);
+        while job.help() {}
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        let Some(started) = self.started.take() else { return };
+        if started.process != process::id() {
+            // A forked child has no threads to end, and the channel's lock may be held.
+            return mem::forget(started);
+        }
+        started.threads.iter().for_each(|_| _ = started.invite.send(None));
+        started.threads.into_iter().for_each(|thread| _ = thread.join());
+    }
+}

@@ -1,0 +1,277 @@
+//! The pinned memory that copies are staged through.
+//!
+//! It comes in *segments*. Each is in one call's hands or waits here with the event after its last
+//! use. A stream's small uses share a segment, so thousands can be queued without blocking.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use gpu_core::sys::{Address, Annotation, MemoryKind, Status, fork};
+use gpu_core::{Device, Stream};
+use gpu_event::{Event, EventPool};
+
+use super::{Backoff, lock};
+use crate::batch::Gather;
+use crate::queue::settle;
+use crate::transfer::Progress;
+use crate::{Error, Result};
+
+const ALIGN: usize = 256;
+
+/// How long a call waits for segments that other streams hold. They may be stalled for good, and
+/// perhaps until this very call returns.
+const PATIENCE: Duration = Duration::from_millis(2);
+
+#[derive(Debug)]
+pub(crate) struct Ring {
+    device: Device,
+    events: EventPool,
+    segment_bytes: usize,
+    most_segments: usize,
+    state: Mutex<State>,
+    /// Here because each launch reads a segment, so the ring's drop has waited for them all.
+    pub(crate) gather: Gather,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// Oldest first.
+    resting: VecDeque<Segment>,
+    made: usize,
+}
+
+#[derive(Debug)]
+struct Segment {
+    address: Address,
+    /// The bytes from the start that the last stream may still be using.
+    used: usize,
+    /// That stream's id, and the point after its uses.
+    last: Option<(u64, Arc<Event>)>,
+}
+
+impl Segment {
+    fn is_of(&self, stream: u64) -> bool {
+        self.last.as_ref().is_some_and(|last| last.0 == stream)
+    }
+
+    fn emptied(self) -> Self {
+        Self { used: 0, last: None, ..self }
+    }
+}
+
+impl Ring {
+    pub(crate) fn new(device: Device, bytes: usize) -> Self {
+        let segment_bytes = (bytes / 16 / 4096 * 4096).clamp(4096, 4 << 20);
+        Self {
+            events: EventPool::new(&device),
+            segment_bytes,
+            most_segments: bytes / segment_bytes,
+            state: Mutex::default(),
+            gather: Gather::new(&device),
+            device,
+        }
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The longest lease.
+    pub(crate) fn segment_bytes(&self) -> usize {
+        self.segment_bytes
+    }
+
+    /// How many leases one call may have at a time, leaving some to other threads.
+    pub(crate) fn fair_share(&self) -> usize {
+        (self.most_segments / 2).max(1)
+    }
+
+    pub(crate) fn held(&self) -> usize {
+        lock(&self.state).made * self.segment_bytes
+    }
+
+    /// An event at the present end of `stream`.
+    pub(crate) fn record(&self, stream: &Stream) -> Result<Arc<Event>> {
+        let mut event = self.events.get();
+        event.record(stream)?;
+        Ok(Arc::new(event))
+    }
+
+    /// Pinned memory for work on `stream`, if some can be had without waiting.
+    pub(crate) fn try_lease<'a>(
+        &'a self,
+        bytes: usize,
+        stream: &'a Stream,
+    ) -> Result<Option<Lease<'a>>> {
+        let id = self.id(stream)?;
+        Ok(self.take(bytes, id)?.map(|segment| self.lend(segment, bytes, stream, id)))
+    }
+
+    /// Pinned memory for work on `stream`. It waits for that stream's own earlier work if it must,
+    /// but only briefly for any other's.
+    pub(crate) fn lease_pinned<'a>(
+        &'a self,
+        bytes: usize,
+        stream: &'a Stream,
+    ) -> Result<Option<Lease<'a>>> {
+        let (id, mut backoff) = (self.id(stream)?, Backoff::default());
+        loop {
+            if let Some(segment) = self.take(bytes, id)? {
+                return Ok(Some(self.lend(segment, bytes, stream, id)));
+            }
+            let state = lock(&self.state);
+            let own = state.resting.iter().find(|segment| segment.is_of(id));
+            let (own, none) = (own.and_then(|segment| segment.last.clone()), state.made == 0);
+            drop(state);
+            match own {
+                Some((_, event)) => event.synchronize()?,
+                None if none || backoff.waited() > PATIENCE => return Ok(None),
+                None => backoff.pause(),
+            }
+        }
+    }
+
+    /// As [`lease_pinned`](Self::lease_pinned), with pageable memory as the last resort.
+    pub(crate) fn lease<'a>(&'a self, bytes: usize, stream: &'a Stream) -> Result<Lease<'a>> {
+        if let Some(lease) = self.lease_pinned(bytes, stream)? {
+            return Ok(lease);
+        }
+        tracing::debug!(bytes, "no pinned memory to stage through");
+        let mut spare = Vec::new();
+        spare.try_reserve_exact(bytes).map_err(|_| Error::HostOutOfMemory { bytes })?;
+        spare.resize(bytes, 0);
+        let address = spare.as_mut_ptr() as Address;
+        Ok(Lease { ring: self, stream, id: 0, address, bytes, segment: None, _spare: spare })
+    }
+
+    fn id(&self, stream: &Stream) -> Result<u64> {
+        // SAFETY: the stream is live, and of this device.
+        Ok(unsafe { self.device.driver()?.stream_id(self.device.ordinal(), stream.raw()) }?)
+    }
+
+    fn lend<'a>(
+        &'a self,
+        mut segment: Segment,
+        bytes: usize,
+        stream: &'a Stream,
+        id: u64,
+    ) -> Lease<'a> {
+        let address = segment.address + segment.used as Address;
+        segment.used += bytes.next_multiple_of(ALIGN);
+        Lease { ring: self, stream, id, address, bytes, segment: Some(segment), _spare: Vec::new() }
+    }
+
+    /// A segment with `bytes` free: one that `stream` has begun, a finished one, or a new one.
+    fn take(&self, bytes: usize, stream: u64) -> Result<Option<Segment>> {
+        let mut state = lock(&self.state);
+        let has_room = |s: &Segment| s.is_of(stream) && s.used + bytes <= self.segment_bytes;
+        if let Some(index) = state.resting.iter().rposition(has_room) {
+            return Ok(state.resting.remove(index));
+        }
+        let mut busy = None;
+        for index in 0..state.resting.len() {
+            match &state.resting[index].last {
+                // A stream's later segments are seldom done before its earlier ones.
+                Some((user, event)) if busy == Some(*user) || !event.is_complete()? => {
+                    busy = Some(*user)
+                }
+                _ => return Ok(state.resting.remove(index).map(Segment::emptied)),
+            }
+        }
+        if state.made == self.most_segments {
+            return Ok(None);
+        }
+        // Counted first, so that the lock is not held through a slow call.
+        state.made += 1;
+        drop(state);
+        let (driver, ordinal) = (self.device.driver()?, self.device.ordinal());
+        match driver.allocate(ordinal, MemoryKind::Pinned, self.segment_bytes) {
+            Ok(address) => Ok(Some(Segment { address, used: 0, last: None })),
+            Err(error) => {
+                lock(&self.state).made -= 1;
+                if error.status == Status::OUT_OF_MEMORY { Ok(None) } else { Err(error.into()) }
+            }
+        }
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        if fork::is_child() {
+            return;
+        }
+        let (device, mut idle) = (&self.device, true);
+        for Segment { address, last, .. } in lock(&self.state).resting.drain(..) {
+            let free = || -> Result<()> {
+                last.iter().try_for_each(|(_, event)| event.synchronize())?;
+                // SAFETY: the segment is the ring's own, and its last use has run.
+                Ok(unsafe { device.driver()?.free(device.ordinal(), MemoryKind::Pinned, address) }?)
+            };
+            if let Err(error) = free().or_else(|_| free()) {
+                tracing::warn!(%error, "leaking staging memory");
+                idle = false;
+            }
+        }
+        if idle {
+            // SAFETY: each launch read a segment, and the work on every segment has run.
+            unsafe { self.gather.unload() };
+        }
+    }
+}
+
+/// Staging memory in one call's hands. No queued work uses it until [`queue`](Self::queue).
+pub(crate) struct Lease<'a> {
+    ring: &'a Ring,
+    stream: &'a Stream,
+    id: u64,
+    address: Address,
+    bytes: usize,
+    /// With none, the memory is `_spare`'s.
+    segment: Option<Segment>,
+    _spare: Vec<u8>,
+}
+
+impl Lease<'_> {
+    /// Whether kernels can reach it.
+    pub(crate) fn is_pinned(&self) -> bool {
+        self.segment.is_some()
+    }
+
+    pub(crate) fn address(&self) -> Address {
+        self.address
+    }
+
+    /// Tells a checking driver that the host is about to read or `write` it.
+    pub(crate) fn on_host(&self, write: bool) {
+        let (address, bytes) = (self.address, self.bytes);
+        self.ring.device.annotate(|| Annotation::HostAccess { address, bytes, write });
+    }
+
+    /// Runs `enqueue`, which may queue work on the memory in the lease's stream. Whatever fails,
+    /// the memory is not reused before that work has run.
+    pub(crate) fn queue(&mut self, enqueue: impl FnOnce() -> Result<()>) -> Result<Progress> {
+        let queued = enqueue();
+        let Some(segment) = &mut self.segment else {
+            return queued.and(settle(self.stream)).map(|()| Progress::Done);
+        };
+        match self.ring.record(self.stream) {
+            Ok(event) => {
+                segment.last = Some((self.id, event.clone()));
+                queued.map(|()| Progress::Queued(event))
+            }
+            Err(error) => {
+                let _ = settle(self.stream);
+                queued.and(Err(error))
+            }
+        }
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        if let Some(segment) = self.segment.take() {
+            lock(&self.ring.state).resting.push_back(segment);
+        }
+    }
+}

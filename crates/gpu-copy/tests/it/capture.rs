@@ -1,0 +1,61 @@
+use gpu_copy::{
+    Batch, CoreError, Error, GraphError, Part, Result, Rows, copy, copy_2d, copy_batch, fill,
+    read_file, to_vec, upload, with_pinned,
+};
+use gpu_testkit::on_both;
+
+use crate::file::file_of;
+use crate::world::World;
+
+fn refusal<T>(result: Result<T>) -> GraphError {
+    match result.map(drop) {
+        Err(Error::Core(CoreError::Graph(why))) => why,
+        other => panic!("{other:?}"),
+    }
+}
+
+on_both! {
+    fn copies_between_buffers_run_at_each_replay(rig) {
+        let World { stream, memory, pinned, .. } = &World::new(rig)?;
+        let (mut input, mut relayed) = (pinned.zeroed::<u16>(4, stream)?, pinned.zeroed(4, stream)?);
+        let (mut staged, mut output) = (memory.zeroed(4, stream)?, memory.zeroed(10, stream)?);
+        let (graph, transfer) = stream.capture(|stream| {
+            copy(&input, &mut relayed, stream)?;
+            copy(&relayed, &mut staged, stream)?;
+            fill(&mut output, 0x0102, stream)?;
+            copy_batch(&staged, &mut output, &[3, 2, 1].map(|from| Part { from, to: 3 - from, len: 1 }), stream)?;
+            copy_2d(&staged, &mut output.view_mut(4..)?, Rows::new(2, 2).destination_pitch(3), stream)
+        })?;
+        assert!(transfer.is_queued() && matches!(refusal(transfer.synchronize()), GraphError::NotCapturable { .. }));
+        assert_eq!(to_vec(&output, stream)?, [0; 10]);
+        for n in [10, 20] {
+            copy(&[n, n + 1, n + 2, n + 3], &mut input, stream)?;
+            input.hand_off()?;
+            graph.replay()?;
+            assert_eq!(to_vec(&output, stream)?, [n + 3, n + 2, n + 1, 0x0102, n, n + 1, 0x0102, n + 2, n + 3, 0x0102]);
+        }
+    }
+
+    fn what_a_replay_could_not_repeat_is_refused_and_the_capture_survives(rig) {
+        let World { stream: outer, memory, .. } = &World::new(rig)?;
+        let (mut buffer, file) = (upload(memory, &[5u64], outer)?, file_of(&[0; 8]));
+        let (graph, escaped) = outer.capture(|stream| {
+            let refusals = [
+                refusal(copy(&[1], &mut buffer, stream)),
+                refusal(to_vec(&buffer, stream)),
+                refusal(copy(&[1u8], &mut [0], stream)),
+                refusal(copy_batch(&[1], &mut buffer, &[Part { from: 0, to: 0, len: 1 }], stream)),
+                refusal(read_file(&file, 0, &mut buffer, stream, |_| {})),
+                refusal(fill(&mut buffer, 1, stream)),
+                refusal(with_pinned(&mut [1u64], outer, |view| copy(&view, &mut buffer, stream)).and_then(|inner| inner)),
+            ];
+            assert!(refusals.iter().all(|why| matches!(why, GraphError::NotCapturable { .. })), "{refusals:?}");
+            assert_eq!(refusal(copy(&[1u8], &mut [0], outer)), GraphError::OuterStream);
+            fill(&mut buffer, u64::MAX, stream).map(|_| stream.clone())
+        })?;
+        assert_eq!(to_vec(&buffer, outer)?, [5]);
+        graph.replay()?;
+        assert_eq!(to_vec(&buffer, outer)?, [u64::MAX]);
+        assert_eq!(refusal(Batch::new(&escaped).add(&[1], &mut buffer)), GraphError::Escaped);
+    }
+}

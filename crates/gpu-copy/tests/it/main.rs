@@ -1,0 +1,14 @@
+//! gpu-copy through its public interface, on the simulator and on CUDA.
+
+mod batch;
+mod capture;
+mod failures;
+mod file;
+mod linear;
+mod model;
+mod peer;
+mod pin;
+mod pitched;
+mod staging;
+mod workers;
+mod world;
