@@ -30,9 +30,22 @@ pub unsafe trait Allocator: Send + Sync + 'static {
     /// takes any device's stream, and other kinds only their own device's.
     fn allocate(&self, request: &Request, stream: &Stream) -> Result<Block>;
 
-    /// Takes a block back. All work on it must be ordered before the present end of `stream`. On
-    /// failure the block is still live, and comes back in the error.
-    fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected>;
+    /// Takes a block back. On failure the block is still live, and comes back in the error.
+    ///
+    /// # Safety
+    ///
+    /// All work on the block must be ordered before the present end of `stream`. Its last owner's
+    /// may still be queued, so even for an unused block, `stream` must be the one that it was
+    /// allocated on or have waited for that one since.
+    ///
+    /// ```compile_fail,E0133
+    /// # use gpu_alloc::{Allocator, Memory, Request, Result, Stream};
+    /// # fn f(memory: &Memory, a: &Stream, b: &Stream) -> Result<()> {
+    /// let block = memory.allocate(&Request::new(64)?, a)?;
+    /// memory.deallocate(block, b); // the next buffer on `b` would race with the last on `a`
+    /// # Ok(()) }
+    /// ```
+    unsafe fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected>;
 
     /// Returns at least `bytes` of unused memory to the driver, or all that there is. It blocks
     /// until the work that last used that memory has run.

@@ -114,7 +114,9 @@ impl Cache {
             // The upstream may block, and other threads should not wait for that.
             drop(shelves);
             returned += block.bytes();
-            if let Err(Rejected { block, error }) = self.upstream.deallocate(block, &stream) {
+            // SAFETY: this is the stream that the block was freed on.
+            let freed = unsafe { self.upstream.deallocate(block, &stream) };
+            if let Err(Rejected { block, error }) = freed {
                 self.shelves.lock()?.keep(block, stream);
                 return Err(error);
             }
@@ -152,7 +154,7 @@ unsafe impl Allocator for Cache {
         }
     }
 
-    fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
+    unsafe fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
         let over_cap = Rejected::unless(block, |block| {
             let key = self.issuer.token(block)? as usize;
             check_stream(self.device(), self.kind(), stream)?;

@@ -158,8 +158,9 @@ unsafe impl<K: Kind> Allocator for Memory<K> {
         self.allocator.allocate(request, stream)
     }
 
-    fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
-        self.allocator.deallocate(block, stream)
+    unsafe fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
+        // SAFETY: as the caller promises.
+        unsafe { self.allocator.deallocate(block, stream) }
     }
 
     fn release(&self, bytes: usize) -> Result<()> {

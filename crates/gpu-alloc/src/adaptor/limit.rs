@@ -53,12 +53,12 @@ impl Policy for Ceiling {
 
     fn deallocate(
         &self,
-        upstream: &dyn Allocator,
+        upstream: impl FnOnce(Block) -> Result<(), Rejected>,
         block: Block,
-        stream: &Stream,
+        _: &Stream,
     ) -> Result<(), Rejected> {
         let bytes = block.bytes();
-        upstream.deallocate(block, stream)?;
+        upstream(block)?;
         self.live.fetch_sub(bytes, Relaxed);
         Ok(())
     }

@@ -113,7 +113,7 @@ impl Policy for Log {
 
     fn deallocate(
         &self,
-        upstream: &dyn Allocator,
+        upstream: impl FnOnce(Block) -> Result<(), Rejected>,
         block: Block,
         stream: &Stream,
     ) -> Result<(), Rejected> {
@@ -123,7 +123,7 @@ impl Policy for Log {
             Err(error) => return Err(Rejected { block, error }),
         };
         let (address, bytes) = (block.address(), block.bytes());
-        upstream.deallocate(block, stream)?;
+        upstream(block)?;
         writer.row("free", Some(address), bytes, stream);
         Ok(())
     }

@@ -28,11 +28,11 @@ trait Policy: Send + Sync + 'static {
     /// `block` may not be one of ours, so nothing is counted until the upstream has accepted it.
     fn deallocate(
         &self,
-        upstream: &dyn Allocator,
+        upstream: impl FnOnce(Block) -> Result<(), Rejected>,
         block: Block,
-        stream: &Stream,
+        _: &Stream,
     ) -> Result<(), Rejected> {
-        upstream.deallocate(block, stream)
+        upstream(block)
     }
 }
 
@@ -64,8 +64,10 @@ unsafe impl<P: Policy> Allocator for Adaptor<P> {
         self.policy.allocate(&*self.upstream, request, stream).map(|block| self.issuer.stamp(block))
     }
 
-    fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
-        self.issuer.pass_back(block, |block| self.policy.deallocate(&*self.upstream, block, stream))
+    unsafe fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
+        // SAFETY: as the caller promises, since a policy passes on the block that it was given.
+        let upstream = |block| unsafe { self.upstream.deallocate(block, stream) };
+        self.issuer.pass_back(block, |block| self.policy.deallocate(upstream, block, stream))
     }
 
     fn release(&self, bytes: usize) -> Result<()> {

@@ -111,12 +111,12 @@ impl Policy for Counters {
 
     fn deallocate(
         &self,
-        upstream: &dyn Allocator,
+        upstream: impl FnOnce(Block) -> Result<(), Rejected>,
         block: Block,
-        stream: &Stream,
+        _: &Stream,
     ) -> Result<(), Rejected> {
         let bytes = block.bytes();
-        upstream.deallocate(block, stream)?;
+        upstream(block)?;
         self.live.fetch_sub(bytes, Relaxed);
         self.frees.fetch_add(1, Relaxed);
         Ok(())

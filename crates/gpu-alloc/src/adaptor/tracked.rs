@@ -82,13 +82,13 @@ impl Policy for Ledger {
 
     fn deallocate(
         &self,
-        upstream: &dyn Allocator,
+        upstream: impl FnOnce(Block) -> Result<(), Rejected>,
         block: Block,
-        stream: &Stream,
+        _: &Stream,
     ) -> Result<(), Rejected> {
         // Removed first: once the upstream has it, another thread may be given the same address.
         let entry = self.0.lock().ok().and_then(|mut blocks| blocks.remove(&block.address()));
-        upstream.deallocate(block, stream).inspect_err(|_| {
+        upstream(block).inspect_err(|_| {
             if let (Some(entry), Ok(mut blocks)) = (entry, self.0.lock()) {
                 blocks.insert(entry.address, entry);
             }

@@ -282,11 +282,10 @@ impl Storage {
             Owner::Allocator(allocator) => {
                 self.announce_free(stream);
                 let block = mem::replace(&mut self.block, Block::unowned(0, 0));
-                let again = |rejected: Rejected| allocator.deallocate(rejected.block, stream);
-                allocator
-                    .deallocate(block, stream)
-                    .or_else(again)
-                    .map_err(|rejected| rejected.error)?;
+                // SAFETY: `gather` has ordered every use before the end of `stream`.
+                let free = |block| unsafe { allocator.deallocate(block, stream) };
+                let again = |rejected: Rejected| free(rejected.block);
+                free(block).or_else(again).map_err(|rejected| rejected.error)?;
             }
             Owner::Foreign(_) | Owner::Gone => {}
         }

@@ -165,7 +165,7 @@ unsafe impl Allocator for HeapHandle {
         self.lend(request, stream).map(|(block, _)| block)
     }
 
-    fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
+    unsafe fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
         Rejected::unless(block, |block| self.free(block, stream))
     }
 

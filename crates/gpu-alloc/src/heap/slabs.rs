@@ -81,9 +81,10 @@ impl Slabs {
                 None => self.stream.insert(self.upstream.device().stream()?),
             };
             spare.detach_front(node, extent.len);
-            if let Err(Rejected { block, error }) =
-                self.upstream.deallocate(self.slabs.remove(extent.region as usize), stream)
-            {
+            let slab = self.slabs.remove(extent.region as usize);
+            // SAFETY: all of the slab is spare, so all work on it has run.
+            let freed = unsafe { self.upstream.deallocate(slab, stream) };
+            if let Err(Rejected { block, error }) = freed {
                 spare.insert(Extent { region: self.slabs.insert(block) as u32, ..extent });
                 return Err(error);
             }

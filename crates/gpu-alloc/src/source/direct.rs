@@ -115,7 +115,7 @@ unsafe impl Allocator for Source {
         }
     }
 
-    fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
+    unsafe fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
         Rejected::unless(block, |block| {
             let key = self.issuer.token(block)? as usize;
             check_stream(&self.device, self.kind, stream)?;

@@ -99,7 +99,7 @@ unsafe impl Allocator for Pool {
         }
     }
 
-    fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
+    unsafe fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
         Rejected::unless(block, |block| {
             let start = self.issuer.token(block)?;
             self.device.expect_same(stream.device(), "allocator")?;

@@ -1,8 +1,8 @@
 //! What every allocator promises.
 
 use gpu_alloc::{
-    Allocator, Device, Direct, DriverPool, Error, Heap, Kind, Memory, MemoryKind, Pinned, Request,
-    Usage,
+    Allocator, Block, Device, Direct, DriverPool, Error, Heap, Kind, Memory, MemoryKind, Pinned,
+    Rejected, Request, Stream, Usage,
 };
 use gpu_core::sys::Status;
 use gpu_testkit::{Capability, Outcome, Rig, Sim, on_both};
@@ -11,6 +11,11 @@ use crate::MIB;
 use crate::catalogue::{Maker, ON_DEVICE, for_each_allocator};
 use crate::transfer::runs;
 
+fn give_back<K: Kind>(memory: &Memory<K>, block: Block, stream: &Stream) -> Result<(), Rejected> {
+    // SAFETY: these tests give back only blocks whose memory no work has ever used.
+    unsafe { memory.deallocate(block, stream) }
+}
+
 fn odd_requests<K: Kind>(name: &str, make: Maker<K>, rig: &Rig) -> Outcome {
     let (memory, [stream]) = (make(rig.device())?, rig.streams());
     let empty = memory.zeroed::<u64>(0, &stream)?;
@@ -18,8 +23,8 @@ fn odd_requests<K: Kind>(name: &str, make: Maker<K>, rig: &Rig) -> Outcome {
     assert_eq!(memory.usage()?, Usage::default(), "{name}");
     let [a, b] = [(); 2].map(|()| memory.allocate(&Request::new(0).unwrap(), &stream).unwrap());
     assert!(a.address() != b.address() && a.bytes() == 0, "{name}");
-    memory.deallocate(a, &stream)?;
-    memory.deallocate(b, &stream)?;
+    give_back(&memory, a, &stream)?;
+    give_back(&memory, b, &stream)?;
 
     for len in [usize::MAX, usize::MAX / 4 + 1, usize::MAX / 8] {
         assert!(
@@ -54,15 +59,15 @@ fn wrong_allocator<K: Kind>(name: &str, make: Maker<K>, rig: &Rig) -> Outcome {
     let above = memory.counted();
     let mut block = memory.allocate(&Request::new(100)?, &stream)?;
     for wrong in [&twin, &above] {
-        let rejected = wrong.deallocate(block, &stream).unwrap_err();
+        let rejected = give_back(wrong, block, &stream).unwrap_err();
         assert!(matches!(rejected.error, Error::WrongAllocator { .. }), "{name}");
         block = rejected.block;
     }
     let through =
-        memory.deallocate(above.allocate(&Request::new(1)?, &stream)?, &stream).unwrap_err();
-    above.deallocate(through.block, &stream)?;
+        give_back(&memory, above.allocate(&Request::new(1)?, &stream)?, &stream).unwrap_err();
+    give_back(&above, through.block, &stream)?;
     assert_eq!((memory.usage()?.live, above.statistics()?.frees), (100, 1), "{name}");
-    Ok(memory.deallocate(block, &stream)?)
+    Ok(give_back(&memory, block, &stream)?)
 }
 
 fn usage_and_trim<K: Kind>(name: &str, make: Maker<K>, rig: &Rig) -> Outcome {
@@ -92,7 +97,8 @@ fn buffers_outlive_handles<K: Kind>(name: &str, make: Maker<K>, rig: &Rig) -> Ou
 fn wrong_device<K: Kind>(name: &str, make: Maker<K>, rig: &Rig) -> Outcome {
     let (memory, here, there) =
         (make(rig.device())?, rig.device().stream()?, rig.devices()[1].stream()?);
-    let freed = memory.deallocate(memory.allocate(&Request::new(100)?, &here)?, &there);
+    let block = memory.allocate(&Request::new(100)?, &here)?;
+    let freed = give_back(&memory, block, &there);
     if K::KIND == MemoryKind::Pinned {
         return Ok(freed
             .map_err(|rejected| rejected.error)
@@ -104,7 +110,7 @@ fn wrong_device<K: Kind>(name: &str, make: Maker<K>, rig: &Rig) -> Outcome {
     }
     // A buffer that has moved to another device's stream still finds its way back.
     memory.zeroed::<u8>(100, &here)?.free_on(&there)?;
-    Ok(memory.deallocate(rejected.block, &here)?)
+    Ok(give_back(&memory, rejected.block, &here)?)
 }
 
 on_both! {
