@@ -156,11 +156,15 @@ on_both! {
 
 #[test]
 fn windows_stay_bounded_when_shapes_never_repeat() {
-    Rig::on_sim(Sim::builder().schedule(Schedule::Seeded(1)).call_sites(false), |rig| {
+    Rig::on_sim(Sim::builder().schedule(Schedule::Manual).call_sites(false), |rig| {
         let (heap, streams) = (Heap::new(rig.device())?, rig.streams::<2>());
         let (memory, mut random) = (heap.limit(512 * MIB), fastrand::Rng::with_seed(1));
         let mut live = Vec::new();
-        for _ in 0..6000 {
+        for step in 0..6000 {
+            // Work runs only here, so windows are retired with plenty still queued on them.
+            if step % 100 == 0 {
+                rig.device().synchronize()?;
+            }
             match memory.zeroed::<u8>(random.usize(MIB..60 * MIB), &streams[random.usize(..2)]) {
                 Ok(buffer) => live.push(buffer),
                 Err(error) if error.is_out_of_memory() => {

@@ -30,7 +30,9 @@ pub(crate) fn run_on_sim(seed: u64) {
         sim = sim.without(Capability::VirtualMemory);
     }
     // Call sites are most of the checker's cost, so they are for looking into one failure.
-    let sim = sim.call_sites(std::env::var_os("GPURT_SOAK_SEED").is_some()).build();
+    let sim = sim
+        .call_sites(std::env::var("GPURT_SOAK_PROGRAMS").is_ok_and(|count| count == "1"))
+        .build();
     let forgets = random.u32(..16) == 0;
     let outcome = run(&Device::list(sim.clone(), (0, 0)).unwrap(), seed, forgets);
     let mut reports = sim.finish();
