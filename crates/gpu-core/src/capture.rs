@@ -12,6 +12,7 @@ use std::thread::{self, ThreadId};
 
 use gpu_sys::{RawGraph, Status};
 
+use crate::gate::Underway;
 use crate::graph::Contents;
 use crate::{Error, Graph, Result, Stream};
 
@@ -34,6 +35,9 @@ pub enum GraphError {
     /// The closure's stream was used outside the closure.
     #[error("a capture's stream works only inside its closure, on its thread")]
     Escaped,
+    /// A call that covers every stream was made while some thread was capturing on the device.
+    #[error("{what} would spoil the graph capture that is under way on this device")]
+    DeviceCapturing { what: &'static str },
     /// A raw call broke the capture.
     #[error(
         "the capture was spoiled by a call that cannot be captured, such as a raw synchronize of \
@@ -190,6 +194,7 @@ struct Recording {
     stream: Stream,
     target: Stream,
     ended: bool,
+    _underway: Underway,
 }
 
 impl Recording {
@@ -198,6 +203,7 @@ impl Recording {
             return Err(GraphError::NotCapturable { what: "another capture" }.into());
         }
         let (device, ordinal) = (target.device(), target.device().ordinal());
+        let underway = Underway::on(device)?;
         // Kernels take their priority from the stream that captured them.
         let raw = device.driver()?.stream_create(ordinal, target.priority()?)?;
         let contents = Mutex::new(Some(Contents::default()));
@@ -207,7 +213,7 @@ impl Recording {
         unsafe { device.driver()?.capture_begin(ordinal, raw) }?;
         target.0.captures.fetch_add(1, Relaxed);
         let _ = TARGET.try_with(|slot| slot.replace(Some(target.clone())));
-        Ok(Self { stream, target: target.clone(), ended: false })
+        Ok(Self { stream, target: target.clone(), ended: false, _underway: underway })
     }
 
     fn finish(&mut self) -> Result<Graph> {

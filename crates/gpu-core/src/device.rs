@@ -113,8 +113,9 @@ impl Device {
         Ok(MemoryInfo { free, total })
     }
 
-    /// Blocks until all of its streams are idle, other libraries' too.
+    /// Blocks until all of its streams are idle, other libraries' too. It is refused during a capture.
     pub fn synchronize(&self) -> Result<()> {
+        self.expect_no_capture("a wait for the whole device")?;
         let _span = tracing::trace_span!("synchronize", device = self.ordinal()).entered();
         Ok(self.driver()?.synchronize(self.ordinal())?)
     }

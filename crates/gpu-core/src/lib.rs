@@ -28,6 +28,7 @@ mod callback;
 mod capture;
 mod device;
 mod error;
+mod gate;
 mod graph;
 mod kernel;
 mod module;

@@ -128,7 +128,7 @@ impl Module {
 impl Drop for Inner {
     fn drop(&mut self) {
         let streams = self.streams.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let unload = || -> Result<()> {
+        let settle = || -> Result<()> {
             for stream in streams.iter() {
                 // Another library's capture would be spoiled, and its graph may hold this code.
                 if stream.is_capturing()? {
@@ -136,12 +136,17 @@ impl Drop for Inner {
                 }
                 stream.synchronize()?;
             }
-            // SAFETY: this is the module's last use, and none of its launches is still queued.
-            Ok(unsafe { self.device.driver()?.module_unload(self.device.ordinal(), self.raw) }?)
+            Ok(())
         };
-        if let Err(error) = unload().or_else(|_| unload()) {
-            tracing::warn!(%error, "leaking a module");
-        }
+        let (device, raw) = (self.device.clone(), self.raw);
+        let unload = move || -> Result<()> {
+            // SAFETY: this is the module's last use, and none of its launches is still queued.
+            Ok(unsafe { device.driver()?.module_unload(device.ordinal(), raw) }?)
+        };
+        let leak = |error: Error| tracing::warn!(%error, "leaking a module");
+        let settled = settle().or_else(|_| settle());
+        let job = move || unload().unwrap_or_else(leak);
+        settled.and_then(|()| self.device.between_captures(job)).unwrap_or_else(leak);
     }
 }
 

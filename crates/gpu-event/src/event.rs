@@ -69,8 +69,10 @@ impl Event {
     }
 
     /// Moves the event to the present end of every stream of `device`, destroyed ones too. This
-    /// needs a CUDA 12.5 driver, and spoils any graph capture that is under way on the device.
+    /// needs a CUDA 12.5 driver, is refused during a capture on the device, and spoils another
+    /// library's.
     pub fn record_device(&mut self, device: &Device) -> Result<()> {
+        device.expect_no_capture("an event for the whole device")?;
         let raw = self.bind(device)?;
         // SAFETY: the event is live, and `bind` has checked its device.
         unsafe { device.driver()?.event_record_device(device.ordinal(), raw) }?;

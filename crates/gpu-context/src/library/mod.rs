@@ -35,24 +35,29 @@ impl Handles {
     pub(crate) fn new(stream: &Stream, slots: Slots) -> Arc<Self> {
         Arc::new(Self { stream: stream.clone(), slots })
     }
+}
 
-    fn destroy(&mut self) -> Result<()> {
-        if !self.slots.0.iter_mut().any(|slot| slot.get_mut().is_owned()) {
-            return Ok(());
-        }
-        self.stream.synchronize()?;
-        let _current = Current::enter(self.stream.device())?;
+impl Slots {
+    fn destroy(&mut self, stream: &Stream) -> Result<()> {
+        stream.synchronize()?;
+        let _current = Current::enter(stream.device())?;
         // SAFETY: their work was all for this stream, or in graphs that have gone.
-        let each = self.slots.0.iter_mut().map(|slot| unsafe { slot.get_mut().destroy() });
+        let each = self.0.iter_mut().map(|slot| unsafe { slot.get_mut().destroy() });
         each.fold(Ok(()), Result::and)
     }
 }
 
 impl Drop for Handles {
     fn drop(&mut self) {
-        if let Err(error) = self.destroy().or_else(|_| self.destroy()) {
-            tracing::warn!(%error, "leaking library handles");
+        if !self.slots.0.iter_mut().any(|slot| slot.get_mut().is_owned()) {
+            return;
         }
+        let (mut slots, stream) = (std::mem::take(&mut self.slots), self.stream.clone());
+        let leak = |error: crate::Error| tracing::warn!(%error, "leaking library handles");
+        // The libraries wait for the whole device as they destroy a handle.
+        let job =
+            move || slots.destroy(&stream).or_else(|_| slots.destroy(&stream)).unwrap_or_else(leak);
+        self.stream.device().between_captures(job).unwrap_or_else(|error| leak(error.into()));
     }
 }
 

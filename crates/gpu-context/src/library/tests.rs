@@ -221,3 +221,18 @@ fn no_failure_of_the_library_or_the_driver_leaves_a_wrong_setting() {
         }
     }
 }
+
+#[test]
+fn a_handle_is_not_destroyed_while_any_capture_is_under_way() {
+    checked(Fake::default(), |device, _| {
+        let (context, other) = (Context::new(device)?, Context::new(device)?);
+        drop(guard(&other)?);
+        context.capture(|_| {
+            drop(other);
+            assert!(fake().live);
+            Result::<()>::Ok(())
+        })?;
+        assert!(!fake().live);
+        Ok(())
+    });
+}

@@ -139,6 +139,9 @@ on_both! {
             }
             assert_eq!(refusal(axpy.of(&context, 1, &x, &x)), GraphError::OuterStream);
             assert_eq!(refusal(context.zeroed::<u8>(1)), GraphError::OuterStream);
+            for refused in [inner.device().synchronize(), event.record_device(inner.device())] {
+                assert!(matches!(refusal(refused), GraphError::DeviceCapturing { .. }));
+            }
             let in_capture = GraphError::BufferInCapture { address: out.address() };
             assert_eq!(refusal(out.read_on(&other)), in_capture);
             assert!(matches!(refusal(download(inner, &out)), GraphError::BufferInCapture { .. }));
@@ -164,7 +167,7 @@ on_both! {
         assert!(matches!(capture(&|_| Err(Error::WrongPool)), Ok(Err(Error::WrongPool))));
         assert!(capture(&|_| panic!("on purpose")).is_err());
         let spoil = |inner: &Context| {
-            assert!(inner.device().synchronize().is_err());
+            assert!(inner.device().driver()?.synchronize(inner.device().ordinal()).is_err());
             Ok(())
         };
         assert_eq!(refusal(capture(&spoil).unwrap()), GraphError::Spoiled);

@@ -1,0 +1,94 @@
+//! Keeping waits for a whole device away from the captures on it, which they would spoil.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::{Device, GraphError, Result};
+
+/// How long a capture lets running jobs finish. They may be waiting for work that needs this thread.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+struct Gate {
+    state: Mutex<State>,
+    quiet: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    captures: usize,
+    jobs: usize,
+    deferred: Vec<Box<dyn FnOnce() + Send>>,
+}
+
+impl Gate {
+    fn of(device: &Device) -> Result<Arc<Self>> {
+        device.attached(|_| Self::default())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run(&self, job: Box<dyn FnOnce() + Send>) {
+        struct Running<'a>(&'a Gate);
+
+        impl Drop for Running<'_> {
+            fn drop(&mut self) {
+                self.0.lock().jobs -= 1;
+                self.0.quiet.notify_all();
+            }
+        }
+
+        let mut state = self.lock();
+        if state.captures > 0 {
+            return state.deferred.push(job);
+        }
+        state.jobs += 1;
+        drop(state);
+        let _running = Running(self);
+        job();
+    }
+}
+
+impl Device {
+    /// Runs `job` now, or else on the thread that ends the last capture under way on this device.
+    /// It is for cleanup that waits for the whole device, as destroying a library's handle does.
+    pub fn between_captures(&self, job: impl FnOnce() + Send + 'static) -> Result<()> {
+        Gate::of(self).map(|gate| gate.run(Box::new(job)))
+    }
+
+    /// Fails while any thread is in [`Stream::capture`](crate::Stream::capture) on this device.
+    /// `what` is the call that would spoil that capture.
+    pub fn expect_no_capture(&self, what: &'static str) -> Result<()> {
+        match Gate::of(self)?.lock().captures {
+            0 => Ok(()),
+            _ => Err(GraphError::DeviceCapturing { what }.into()),
+        }
+    }
+}
+
+/// Counts one capture as under way.
+pub(crate) struct Underway(Arc<Gate>);
+
+impl Underway {
+    pub(crate) fn on(device: &Device) -> Result<Self> {
+        let gate = Gate::of(device)?;
+        let mut state = gate.lock();
+        state.captures += 1;
+        drop(gate.quiet.wait_timeout_while(state, PATIENCE, |state| state.jobs > 0));
+        Ok(Self(gate))
+    }
+}
+
+impl Drop for Underway {
+    fn drop(&mut self) {
+        if !gpu_sys::fork::is_child() {
+            let mut state = self.0.lock();
+            state.captures -= 1;
+            let deferred = std::mem::take(&mut state.deferred);
+            drop(state);
+            deferred.into_iter().for_each(|job| self.0.run(job));
+        }
+    }
+}
