@@ -37,6 +37,8 @@ pub struct Builder {
     pinned: Option<Memory<Pinned>>,
     workspace: Option<Buffer<u8>>,
     properties: Properties,
+    #[cfg(feature = "nccl")]
+    pub(crate) communicator: Option<gpu_nccl::Communicator>,
     #[cfg(any(
         feature = "cublas",
         feature = "cublaslt",
@@ -83,6 +85,8 @@ impl Builder {
             memory: None,
             pinned: None,
             workspace: None,
+            #[cfg(feature = "nccl")]
+            communicator: None,
             properties: device.properties().clone(),
             #[cfg(any(
                 feature = "cublas",
@@ -133,6 +137,10 @@ impl Builder {
             .iter()
             .try_for_each(|own| own.device().expect_same_driver(device, "allocator"))?;
         self.workspace.iter().try_for_each(|own| own.device().expect_same(device, "workspace"))?;
+        #[cfg(feature = "nccl")]
+        self.communicator
+            .iter()
+            .try_for_each(|own| own.device().expect_same(device, "communicator"))?;
 
         let defaults = Defaults::of(device)?;
         let stream = self.stream.map_or_else(|| device.stream(), Ok)?;
@@ -157,7 +165,13 @@ impl Builder {
             _defaults: defaults,
         };
         let scratch = Mutex::new(Scratch::new(self.workspace));
-        Ok(Context { stream, scratch, shared: Arc::new(shared) })
+        Ok(Context {
+            stream,
+            scratch,
+            shared: Arc::new(shared),
+            #[cfg(feature = "nccl")]
+            communicator: self.communicator,
+        })
     }
 }
 

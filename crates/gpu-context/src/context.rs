@@ -23,6 +23,8 @@ pub struct Context {
     pub(crate) stream: Stream,
     pub(crate) scratch: Mutex<Scratch>,
     pub(crate) shared: Arc<Shared>,
+    #[cfg(feature = "nccl")]
+    pub(crate) communicator: Option<gpu_nccl::Communicator>,
 }
 
 /// What a context has in common with those that it gives to captures.

@@ -20,6 +20,9 @@ pub enum Error {
     /// A library was found, but cannot serve.
     #[error("the {library} library is not usable: {reason}")]
     UnusableLibrary { library: &'static str, reason: Box<str> },
+    /// The context was given no communicator.
+    #[error("the context has no communicator: give its builder one")]
+    NoCommunicator,
     /// A graph pool was used with another context's stream.
     #[error("the graph pool belongs to another stream than the context's")]
     WrongPool,

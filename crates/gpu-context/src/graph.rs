@@ -46,7 +46,13 @@ impl Context {
     /// The same context on a capture's stream. Its workspace is the graph's, so this one's may grow.
     fn on(&self, stream: &Stream) -> Self {
         let scratch = Mutex::new(Scratch::new(None));
-        Self { stream: stream.clone(), scratch, shared: self.shared.clone() }
+        Self {
+            stream: stream.clone(),
+            scratch,
+            shared: self.shared.clone(),
+            #[cfg(feature = "nccl")]
+            communicator: self.communicator.clone(),
+        }
     }
 }
 

@@ -24,10 +24,13 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cublas`, `cublaslt`, `cudnn`, `cusolver`, `cusparse` | That library's handle, as cudarc's raw type |
+//! | `nccl` | A slot for a communicator |
 //! | `nvrtc` | `Module::compile`, for CUDA C++ |
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod builder;
+#[cfg(feature = "nccl")]
+mod communicator;
 mod context;
 mod error;
 mod graph;
@@ -51,6 +54,8 @@ pub use gpu_core::{
     KernelError, LaunchShape, Module, Properties, Stream,
 };
 pub use gpu_event::Event;
+#[cfg(feature = "nccl")]
+pub use gpu_nccl::{self as nccl, Communicator};
 pub use workspace::{OneOff, Workspace};
 #[cfg(any(
     feature = "cublas",

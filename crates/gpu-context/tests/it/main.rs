@@ -2,6 +2,8 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "calls on buffers made a line or two above")]
 
 mod callbacks;
+#[cfg(feature = "nccl")]
+mod communicator;
 mod contexts;
 mod faults;
 mod graph_memory;
