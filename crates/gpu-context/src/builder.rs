@@ -39,13 +39,7 @@ pub struct Builder {
     properties: Properties,
     #[cfg(feature = "nccl")]
     pub(crate) communicator: Option<gpu_nccl::Communicator>,
-    #[cfg(any(
-        feature = "cublas",
-        feature = "cublaslt",
-        feature = "cudnn",
-        feature = "cusolver",
-        feature = "cusparse"
-    ))]
+    #[cfg(feature = "_handles")]
     pub(crate) slots: crate::library::Slots,
 }
 
@@ -88,13 +82,7 @@ impl Builder {
             #[cfg(feature = "nccl")]
             communicator: None,
             properties: device.properties().clone(),
-            #[cfg(any(
-                feature = "cublas",
-                feature = "cublaslt",
-                feature = "cudnn",
-                feature = "cusolver",
-                feature = "cusparse"
-            ))]
+            #[cfg(feature = "_handles")]
             slots: Default::default(),
         }
     }
@@ -151,13 +139,7 @@ impl Builder {
             .map_or_else(|| get_or_make(&defaults.pinned, || Heap::pinned(device)), Ok)?;
         let shared = Shared {
             turn: Turn::default(),
-            #[cfg(any(
-                feature = "cublas",
-                feature = "cublaslt",
-                feature = "cudnn",
-                feature = "cusolver",
-                feature = "cusparse"
-            ))]
+            #[cfg(feature = "_handles")]
             handles: crate::library::Handles::new(&stream, self.slots),
             memory,
             pinned,

@@ -30,13 +30,7 @@ pub struct Context {
 /// What a context has in common with those that it gives to captures.
 pub(crate) struct Shared {
     pub(crate) turn: Turn,
-    #[cfg(any(
-        feature = "cublas",
-        feature = "cublaslt",
-        feature = "cudnn",
-        feature = "cusolver",
-        feature = "cusparse"
-    ))]
+    #[cfg(feature = "_handles")]
     pub(crate) handles: Arc<crate::library::Handles>,
     pub(crate) memory: Memory,
     pub(crate) pinned: Memory<Pinned>,

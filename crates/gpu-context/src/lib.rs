@@ -34,13 +34,7 @@ mod communicator;
 mod context;
 mod error;
 mod graph;
-#[cfg(any(
-    feature = "cublas",
-    feature = "cublaslt",
-    feature = "cudnn",
-    feature = "cusolver",
-    feature = "cusparse"
-))]
+#[cfg(feature = "_handles")]
 mod library;
 mod turn;
 mod workspace;
@@ -57,11 +51,5 @@ pub use gpu_event::Event;
 #[cfg(feature = "nccl")]
 pub use gpu_nccl::{self as nccl, Communicator};
 pub use workspace::{OneOff, Workspace};
-#[cfg(any(
-    feature = "cublas",
-    feature = "cublaslt",
-    feature = "cudnn",
-    feature = "cusolver",
-    feature = "cusparse"
-))]
+#[cfg(feature = "_handles")]
 pub use {cudarc, library::Handle};
