@@ -3,6 +3,7 @@
 mod bindgen;
 mod bundle;
 mod checks;
+mod consumers;
 mod layers;
 mod process;
 mod ptx;
@@ -55,6 +56,8 @@ enum Task {
         #[arg(long, value_name = "FILE", default_value = "libnvrtc.so.12")]
         nvrtc: PathBuf,
     },
+    /// Package the crates, then build and run a new project against each
+    CheckConsumers,
     /// Run random programs against the allocators
     Soak(soak::Options),
     /// Generate the NCCL bindings
@@ -89,6 +92,7 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::Bindgen { check } => bindgen::run(&workspace, check),
         Task::Ptx { nvrtc } => ptx::rebuild(&workspace.root, &nvrtc),
+        Task::CheckConsumers => consumers::check(&workspace),
         Task::Soak(options) => soak::run(&workspace, &options),
     }
 }

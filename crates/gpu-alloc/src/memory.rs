@@ -172,6 +172,12 @@ unsafe impl<K: Kind> Allocator for Memory<K> {
     }
 }
 
+impl<K: Kind> From<&Self> for Memory<K> {
+    fn from(memory: &Self) -> Self {
+        memory.clone()
+    }
+}
+
 impl<K: Kind> fmt::Debug for Memory<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Memory({}, {:?})", K::KIND, self.device())
@@ -193,6 +199,12 @@ macro_rules! stands_for_memory {
         impl$(<$kind: $crate::Kind>)? From<$name$(<$kind>)?> for $crate::Memory$(<$kind>)? {
             fn from(allocator: $name$(<$kind>)?) -> Self {
                 allocator.memory
+            }
+        }
+
+        impl$(<$kind: $crate::Kind>)? From<&$name$(<$kind>)?> for $crate::Memory$(<$kind>)? {
+            fn from(allocator: &$name$(<$kind>)?) -> Self {
+                allocator.memory.clone()
             }
         }
 

@@ -2,7 +2,6 @@
 
 use std::error::Error;
 
-use bytemuck::{cast_slice, cast_slice_mut};
 use gpu_context::{Buffer, Context, Device, GraphMemory, Kernel, Module, Pinned};
 use gpu_sim::{Access, Plan, Sim};
 
@@ -56,11 +55,12 @@ fn simulated() -> Result<Device, gpu_context::CoreError> {
         let [out, x, y] = [0, 2, 3].map(|index| launch.address(index));
         let accesses = [Access::write(out, bytes), Access::read(x, bytes), Access::read(y, bytes)];
         Plan::new(accesses, move |kernel| {
-            let pairs = cast_slice::<_, u32>(kernel.bytes(1))
-                .iter()
-                .zip(cast_slice::<_, u32>(kernel.bytes(2)));
-            let sums: Vec<_> = pairs.map(|(x, y)| a * x + y).collect();
-            cast_slice_mut(kernel.bytes_mut(0)).copy_from_slice(&sums);
+            let words = |index| {
+                kernel.bytes(index).as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word))
+            };
+            let sums: Vec<_> =
+                words(1).zip(words(2)).flat_map(|(x, y)| (a * x + y).to_ne_bytes()).collect();
+            kernel.bytes_mut(0).copy_from_slice(&sums);
         })
     });
     Device::with_driver(sim, 0)

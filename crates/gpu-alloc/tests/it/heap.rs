@@ -1,8 +1,8 @@
 //! What the heap promises beyond the other allocators.
 
-use gpu_alloc::{Buffer, Heap, Memory, Result, Stream};
+use gpu_alloc::{Buffer, Heap, HeapStatistics, Memory, Result, Stream};
 use gpu_core::driver_calls;
-use gpu_testkit::{Rig, Schedule, Sim, on_both};
+use gpu_testkit::{Outcome, Rig, Schedule, Sim, on_both};
 
 use crate::MIB;
 use crate::transfer::runs;
@@ -154,32 +154,47 @@ on_both! {
     }
 }
 
+/// Keeps a limit full of blocks whose sizes never repeat, which takes window after window.
+fn churn(rig: &Rig, steps: usize, mut after_step: impl FnMut(&Heap) -> Outcome) -> Outcome {
+    let (heap, streams) = (Heap::new(rig.device())?, rig.streams::<2>());
+    let (memory, mut random) = (heap.limit(512 * MIB), fastrand::Rng::with_seed(1));
+    let mut live = Vec::new();
+    for _ in 0..steps {
+        match memory.zeroed::<u8>(random.usize(MIB..60 * MIB), &streams[random.usize(..2)]) {
+            Ok(buffer) => live.push(buffer),
+            Err(error) if error.is_out_of_memory() => {
+                drop(live.swap_remove(random.usize(..live.len())))
+            }
+            Err(error) => return Err(error.into()),
+        }
+        after_step(&heap)?;
+    }
+    Ok(())
+}
+
 #[test]
 fn windows_stay_bounded_when_shapes_never_repeat() {
+    Rig::on_sim(Sim::builder().schedule(Schedule::Seeded(1)).call_sites(false), |rig| {
+        let mut now = HeapStatistics::default();
+        churn(rig, 6000, |heap| {
+            now = heap.heap_statistics()?;
+            assert!(
+                now.windows <= 512 && now.metadata < MIB && now.address_space < 352 << 30,
+                "{now:?}"
+            );
+            Ok(())
+        })?;
+        assert!(now.windows_made > 3 * now.windows as u64, "too few went to show a bound: {now:?}");
+        Ok(())
+    });
+}
+
+#[test]
+fn no_window_is_unmapped_under_queued_work() {
     Rig::on_sim(Sim::builder().schedule(Schedule::Manual).call_sites(false), |rig| {
-        let (heap, streams) = (Heap::new(rig.device())?, rig.streams::<2>());
-        let (memory, mut random) = (heap.limit(512 * MIB), fastrand::Rng::with_seed(1));
-        let mut live = Vec::new();
-        for step in 0..6000 {
-            // Work runs only here, so windows are retired with plenty still queued on them.
-            if step % 100 == 0 {
-                rig.device().synchronize()?;
-            }
-            match memory.zeroed::<u8>(random.usize(MIB..60 * MIB), &streams[random.usize(..2)]) {
-                Ok(buffer) => live.push(buffer),
-                Err(error) if error.is_out_of_memory() => {
-                    drop(live.swap_remove(random.usize(..live.len())))
-                }
-                Err(error) => return Err(error.into()),
-            }
-            let now = heap.heap_statistics()?;
-            assert!(now.windows <= 512 + live.len() && now.metadata < MIB, "{now:?}");
-        }
-        let end = heap.heap_statistics()?;
-        assert!(
-            end.windows_made > 3 * end.windows as u64,
-            "too few were evicted to show a bound: {end:?}"
-        );
+        let mut now = HeapStatistics::default();
+        churn(rig, 3000, |heap| Ok(heap.heap_statistics().map(|statistics| now = statistics)?))?;
+        assert!(now.windows > 300 && now.windows as u64 == now.windows_made, "{now:?}");
         Ok(())
     });
 }
