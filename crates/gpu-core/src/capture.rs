@@ -6,6 +6,7 @@
 use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
@@ -236,7 +237,14 @@ impl Recording {
                 }
             })
         });
-        contents.attachments.iter().for_each(|each| each.captured(wanted && raw.is_ok()));
+        let tell = |each: &Arc<dyn Attachment>| {
+            catch_unwind(AssertUnwindSafe(|| each.captured(wanted && raw.is_ok()))).err()
+        };
+        // Buffers stay the capture's until their attachment is told, so none may be skipped.
+        if let Some(panic) = contents.attachments.iter().filter_map(tell).reduce(|first, _| first) {
+            drop(raw.map(|raw| Graph::new(raw, self.target.clone(), contents)));
+            resume_unwind(panic);
+        }
         (raw, contents)
     }
 }

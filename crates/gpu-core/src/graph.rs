@@ -55,15 +55,16 @@ impl Graph {
         self.surrounded(&self.contents.attachments, &mut || {
             let device = self.stream.device();
             // SAFETY: the graph and its stream are live, and it keeps what its work uses.
-            Ok(unsafe {
+            unsafe {
                 device.driver()?.graph_launch(device.ordinal(), self.raw, self.stream.raw())
-            }?)
-        })?;
-        // The replay is queued, so this is no failure: the drop then waits for the whole stream.
-        if let Some(point) = &mut *last {
-            point.cover(&self.stream);
-        }
-        Ok(())
+            }?;
+            // Marked at once, since an attachment may yet fail. If the mark itself does, the replay
+            // still stands, and the drop waits for the whole stream.
+            if let Some(point) = &mut *last {
+                point.cover(&self.stream);
+            }
+            Ok(())
+        })
     }
 
     /// The stream that it replays on.

@@ -1,4 +1,5 @@
 //! Devices and streams, on both drivers.
 
+mod attachments;
 mod devices;
 mod streams;
