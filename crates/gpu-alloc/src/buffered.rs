@@ -74,7 +74,7 @@ impl Shelves {
     /// The smallest block that serves; among those of that size, `stream`'s own if it has one.
     fn best(&self, request: &Request, stream: &Stream) -> Option<Key> {
         let serves = |&(&(_, _, address), (_, last)): &(&Key, &(Block, PassiveStream))| {
-            request.place(address) == address && (**last == *stream || !last.may_block())
+            request.place(address) == address && (*last == *stream || !last.upgrade().may_block())
         };
         let sizes = (request.bytes(), 0, 0)..((request.bytes() * 2).max(1), 0, 0);
         let (&smallest, _) = self.kept.range(sizes).find(serves)?;
@@ -92,12 +92,15 @@ impl Cache {
     fn reuse(&self, request: &Request, stream: &Stream) -> Result<Option<Block>> {
         let mut shelves = self.shelves.lock()?;
         let Some(key) = shelves.best(request, stream) else { return Ok(None) };
-        let last: &Stream = &shelves.kept[&key].1;
-        // An event on a capturing stream would pull this stream into the graph.
-        if last != stream && last.is_capturing()? {
-            return Ok(None);
+        let last = &shelves.kept[&key].1;
+        if last != stream {
+            let last = last.upgrade();
+            // An event on a capturing stream would pull this stream into the graph.
+            if last.is_capturing()? {
+                return Ok(None);
+            }
+            stream.wait_for(&last)?;
         }
-        stream.wait_for(last)?;
         Ok(shelves.remove(key).map(|(block, _)| self.lend(&mut shelves, block, request)))
     }
 
@@ -115,7 +118,7 @@ impl Cache {
             drop(shelves);
             returned += block.bytes();
             // SAFETY: this is the stream that the block was freed on.
-            let freed = unsafe { self.upstream.deallocate(block, &stream) };
+            let freed = unsafe { self.upstream.deallocate(block, &stream.upgrade()) };
             if let Err(Rejected { block, error }) = freed {
                 self.shelves.lock()?.keep(block, stream);
                 return Err(error);

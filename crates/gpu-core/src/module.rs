@@ -109,11 +109,11 @@ impl Module {
         }
         let mut streams = self.0.streams.lock().unwrap_or_else(PoisonError::into_inner);
         self.0.latest.store(stream.index(), Relaxed);
-        if !streams.iter().any(|known| **known == *stream) {
+        if !streams.iter().any(|known| *known == *stream) {
             let done = |known: &mut PassiveStream| {
                 known.is_abandoned()
-                    && matches!(known.is_capturing(), Ok(false))
-                    && matches!(known.is_idle(), Ok(true))
+                    && matches!(known.upgrade().is_capturing(), Ok(false))
+                    && matches!(known.upgrade().is_idle(), Ok(true))
             };
             let done: Vec<_> = streams.extract_if(.., done).collect();
             streams.push(PassiveStream::new(stream));
@@ -129,7 +129,7 @@ impl Drop for Inner {
     fn drop(&mut self) {
         let streams = self.streams.get_mut().unwrap_or_else(PoisonError::into_inner);
         let settle = || -> Result<()> {
-            for stream in streams.iter() {
+            for stream in streams.iter().map(PassiveStream::upgrade) {
                 // Another library's capture would be spoiled, and its graph may hold this code.
                 if stream.is_capturing()? {
                     return Err(crate::GraphError::NotCapturable { what: "an unload" }.into());

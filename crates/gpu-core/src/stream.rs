@@ -10,6 +10,7 @@ use std::thread::{self, ThreadId};
 use gpu_sys::{EventFlags, RawEvent, RawStream};
 
 use crate::callback::Callbacks;
+use crate::passive::Passives;
 use crate::stream_index::StreamIndex;
 use crate::{Capture, Device, Result};
 
@@ -37,7 +38,7 @@ pub(crate) struct Inner {
     fence: OnceLock<RawEvent>,
     pub(crate) callbacks: OnceLock<Arc<Callbacks>>,
     may_block: AtomicBool,
-    pub(crate) passive: AtomicUsize,
+    pub(crate) passive: Passives,
 }
 
 impl Device {
@@ -92,7 +93,7 @@ impl Stream {
             fence: OnceLock::new(),
             callbacks: OnceLock::new(),
             may_block: AtomicBool::new(false),
-            passive: AtomicUsize::new(0),
+            passive: Passives::default(),
         }))
     }
 

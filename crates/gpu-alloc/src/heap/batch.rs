@@ -49,7 +49,7 @@ impl Depot {
             }
             let origin = self.pending[position].origin.and_then(|lane| self.binding(lane));
             self.pending[position].mark = match origin.filter(|binding| !binding.transient) {
-                Some(binding) => self.mark_stream(&binding.stream)?,
+                Some(binding) => self.mark_stream(&binding.stream.upgrade())?,
                 None if device_wide.is_some() => device_wide.clone().flatten(),
                 None => device_wide.insert(self.mark_device(may_block)?).clone(),
             };
@@ -92,7 +92,7 @@ impl Depot {
         self.mark(lanes, false)?;
         let mut marks: Vec<_> = self.pending.iter().map(|batch| batch.mark.clone()).collect();
         for binding in self.bindings.iter().filter(|binding| !binding.transient) {
-            marks.push(self.mark_stream(&binding.stream)?);
+            marks.push(self.mark_stream(&binding.stream.upgrade())?);
         }
         if self.bindings.iter().any(|binding| binding.transient) {
             marks.push(self.mark_device(false)?);

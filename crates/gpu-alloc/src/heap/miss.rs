@@ -30,11 +30,7 @@ impl Shared {
     #[inline(never)]
     pub(super) fn miss_on(&self, request: &Request, stream: &Stream) -> Result<Placed> {
         check_stream(&self.device, self.kind, stream)?;
-        self.miss(
-            request,
-            |depot| Stream::clone(&depot.bind(&self.lanes, stream).stream),
-            |_, _| (),
-        )
+        self.miss(request, |depot| depot.bind(&self.lanes, stream).stream.upgrade(), |_, _| ())
     }
 
     /// `bind` gives the stream, with its lane bound. `note` sees the lane as the block is counted.

@@ -194,7 +194,7 @@ impl RawHeap {
             // SAFETY: the handle is live now. Later it is used only in calls that pass it in again,
             // or while attached; dropping a borrowed stream does not use it.
             || unsafe { Stream::from_raw(device, raw, ()) },
-            |binding| Stream::clone(&binding.stream),
+            |binding| binding.stream.upgrade(),
         );
         let binding = depot.bind(lanes, &stream);
         if binding.raw_id.replace(id).is_none() {

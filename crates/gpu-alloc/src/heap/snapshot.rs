@@ -49,7 +49,7 @@ impl Shared {
             pending.map(|&extent| Segment { stream: 0, blocks: vec![(extent, State::Pending)] }),
         );
         for binding in &depot.bindings {
-            let stream = binding.stream.raw().0;
+            let stream = binding.stream.upgrade().raw().0;
             self.lanes.with(binding.lane(), |lane| {
                 segments.extend(lane.arena.spans().map(|span| segment(stream, span)))
             });

@@ -49,7 +49,7 @@ on_both! {
         let passive = [PassiveStream::new(&stream), PassiveStream::new(&stream)];
         assert!(!passive[0].is_abandoned());
         drop(stream);
-        assert!(passive[0].is_abandoned() && passive[1].is_idle()?);
+        assert!(passive[0].is_abandoned() && passive[1].upgrade().is_idle()?);
     }
 }
 
@@ -69,4 +69,17 @@ fn streams_of_two_drivers_do_not_mix() {
     let [first, second] =
         [(); 2].map(|()| Device::with_driver(Sim::new(), 0).unwrap().stream().unwrap());
     assert!(matches!(first.wait_for(&second), Err(Error::WrongDriver { .. })));
+}
+
+#[test]
+fn a_stream_in_use_never_seems_abandoned_while_passive_handles_come_and_go() {
+    let stream = Device::with_driver(Sim::new(), 0).unwrap().stream().unwrap();
+    let passive = PassiveStream::new(&stream);
+    let churn = || (0..20_000).for_each(|_| drop([(); 32].map(|()| PassiveStream::new(&stream))));
+    std::thread::scope(|scope| {
+        let churning = scope.spawn(churn);
+        while !churning.is_finished() {
+            assert!(!passive.is_abandoned());
+        }
+    });
 }
