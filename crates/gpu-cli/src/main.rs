@@ -1,6 +1,7 @@
 //! The `gpurt` command.
 
 mod bandwidth;
+mod diagnose;
 mod info;
 mod replay;
 mod trace;
@@ -10,7 +11,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Lists GPUs, measures copies, and replays a job's allocations through GPU allocators
+/// Lists GPUs, measures copies, replays a job's allocations, and explains stuck collectives
 #[derive(Parser)]
 #[command(name = "gpurt", version)]
 enum Command {
@@ -20,11 +21,14 @@ enum Command {
     Bandwidth(bandwidth::Options),
     /// Run a trace through each allocator, and compare their time and memory
     Replay(replay::Options),
+    /// Compare the ranks' dumps of a communicator, and name the rank to blame
+    Diagnose(diagnose::Options),
 }
 
 fn main() -> ExitCode {
     let out = &mut io::stdout().lock();
     let result = match Command::parse() {
+        Command::Diagnose(options) => diagnose::run(&options, out),
         Command::Info => info::run(out),
         Command::Bandwidth(options) => bandwidth::run(&options, out),
         Command::Replay(options) => replay::run(&options, out),

@@ -135,13 +135,17 @@ fn expect_own_sends_received(shared: &Shared, calls: &[Call]) -> Result<()> {
 fn enqueue(comms: &[&Shared], calls: &[Call], in_progress: &mut bool) -> Result<()> {
     let device = &comms[0].who.device;
     let nccl = nccl(device)?;
-    // SAFETY: the caller has each communicator's turn and found it open. The plans have checked
-    // lengths and devices, have ordered the streams for the buffers, and still borrow them.
-    if calls.is_empty() || unsafe { nccl.comm_enqueue(device.ordinal(), calls) }? == Progress::Done
-    {
+    if calls.is_empty() {
         return Ok(());
     }
-    *in_progress = true;
+    // A non-blocking group that fails half way may still have started its first half.
+    *in_progress = !comms[0].duplicate;
+    // SAFETY: the caller has each communicator's turn and found it open. The plans have checked
+    // lengths and devices, have ordered the streams for the buffers, and still borrow them.
+    *in_progress = unsafe { nccl.comm_enqueue(device.ordinal(), calls) }? == Progress::InProgress;
+    if !*in_progress {
+        return Ok(());
+    }
     let clock = Deadline::after(Duration::MAX);
     for shared in comms {
         // SAFETY: the caller still has the turn.

@@ -16,7 +16,7 @@ use crate::handles::{Handles, Origin, warn};
 use crate::log::{Log, Stage};
 use crate::scratch::Scratch;
 use crate::shared::{Identity, Shared, nccl, not_forked};
-use crate::{Cause, Communicator, Error, GpuError, Result};
+use crate::{Cause, Communicator, Error, GpuError, OperationKind, Result};
 
 pub(crate) const NAME: &str = "gpu-nccl-watchdog";
 const TICK: Duration = Duration::from_millis(20);
@@ -123,8 +123,10 @@ impl Watchdog {
 
         // Aborted work may still be queued, and name the scratch memory.
         let unfinished = std::mem::take(&mut shared.log().pending);
+        let on_scratch = |kind| matches!(kind, OperationKind::Barrier | OperationKind::Split);
         let drained = unfinished
             .into_iter()
+            .filter(|(operation, _)| on_scratch(operation.kind))
             .all(|(_, ticket)| ticket.event.get().is_some_and(|event| event.synchronize().is_ok()));
         if !drained {
             warn(shared.who.device.synchronize().map_err(Error::from));

@@ -1,5 +1,6 @@
 //! `gpurt` from end to end. Only the `cuda` test lets it find a driver.
 
+mod diagnose;
 mod plot;
 mod replay;
 

@@ -3,6 +3,8 @@
 
 mod calls;
 mod loading;
+#[cfg(feature = "nccl")]
+mod nccl;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -19,9 +21,13 @@ struct Fake {
 impl Fake {
     /// Builds `fake_cuda.c` with these `NAME=VALUE` macros.
     fn new(macros: &[&str]) -> Self {
+        Self::of(include_str!("fake_cuda.c"), macros)
+    }
+
+    fn of(code: &str, macros: &[&str]) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (source, path) = (folder.path().join("fake.c"), folder.path().join("libcuda.so.1"));
-        fs::write(&source, include_str!("fake_cuda.c")).unwrap();
+        fs::write(&source, code).unwrap();
         let mut cc = Command::new("cc");
         cc.args(["-shared", "-fPIC", "-o"]).args([&path, &source]);
         cc.args(macros.iter().map(|definition| format!("-D{definition}")));

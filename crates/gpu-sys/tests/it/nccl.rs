@@ -1,0 +1,75 @@
+//! Loading NCCL, and what its adapter does around a call.
+
+use std::sync::Arc;
+
+use gpu_sys::nccl::{
+    Call, Collectives, DataType, Membership, NcclError, NcclResult, Pattern, Progress, RawComm,
+    Reduction,
+};
+use gpu_sys::{Cuda, Driver, RawStream, Version};
+
+use crate::Fake;
+
+fn load(macros: &[&str]) -> NcclResult<Arc<Cuda>> {
+    let cuda = Cuda::load_from(&[Fake::new(&[])]).unwrap();
+    cuda.load_nccl_from(&[Fake::of(include_str!("fake_nccl.c"), macros)]).map(|()| cuda)
+}
+
+#[test]
+fn an_unusable_library_says_why() {
+    for (definition, message) in [
+        ("VERSION=21701", "is version 2.17, and 2.18 or later is needed"),
+        ("VERSION=2804", "is version 2.8, and 2.18 or later is needed"),
+        ("NO_RECEIVE", "not a usable NCCL library: it lacks ncclRecv"),
+    ] {
+        let error = load(&[definition]).unwrap_err().to_string();
+        assert!(error.contains(message), "{error}");
+    }
+    let cuda = Cuda::load_from(&[Fake::new(&[])]).unwrap();
+    let error = cuda.load_nccl_from(&["./absent.so"]).unwrap_err();
+    assert!(error.to_string().contains("set GPURT_NCCL_LIBRARY"), "{error}");
+    assert_eq!(cuda.collectives().err(), Some(error));
+}
+
+#[test]
+fn a_function_that_came_later_names_its_version() {
+    let cuda = load(&[]).unwrap();
+    assert_eq!(cuda.collectives().unwrap().nccl_version(), Ok(Version::new(2, 18)));
+    // SAFETY: the fake touches no handle.
+    let error = unsafe { cuda.comm_register(0, RawComm(64), 256, 8) }.unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "buffer registration needs NCCL 2.19 or later, and 2.18 is loaded"
+    );
+}
+
+#[test]
+fn arguments_arrive_in_place_and_a_failed_group_is_still_ended() {
+    let cuda = load(&[]).unwrap();
+    let comm = cuda.comm_init(&[9; 128], Membership { rank: 2, size: 3, device: 1 }).unwrap();
+    let call = |how, count| Call {
+        comm,
+        stream: RawStream(32),
+        pattern: Pattern::AllReduce(how),
+        data_type: DataType::F32,
+        count,
+        input: 100,
+        output: 200,
+    };
+    let factor = [0.5f32.to_ne_bytes(), [0; 4]].concat().try_into().unwrap();
+    let calls =
+        [call(Reduction::ScaledSum(factor), 5), call(Reduction::Min, 13), call(Reduction::Sum, 1)];
+    // SAFETY: the fake touches no handle or address.
+    let (polled, queued, unknown) =
+        unsafe { (cuda.comm_poll(comm), cuda.comm_enqueue(1, &calls), cuda.comm_poll(RawComm(0))) };
+    assert_eq!(polled, Ok(Progress::InProgress));
+    assert!(
+        queued.unwrap_err().to_string().starts_with("ncclAllReduce failed: an argument is invalid")
+    );
+    let Err(NcclError::Failed { status, detail, .. }) = unknown else { panic!() };
+    assert_eq!(status.to_string(), "NCCL error code 99");
+    let expected = "init 2/3 id 9 cafebeef blocking 0 share 1 \
+        { { scale 0.5 all_reduce 100>200 5 of 7 by 50 in 64 on 32 unscale 50 } \
+        all_reduce 100>200 13 of 7 by 3 in 64 on 32 }";
+    assert_eq!(&*detail, expected);
+}
