@@ -1,5 +1,6 @@
 //! What a communicator's handles, its work and its watchdog have in common.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
@@ -103,7 +104,10 @@ impl Shared {
         drop(log);
         self.changed.notify_all();
         tracing::error!(%failure, "a communicator has failed");
-        sleepers.into_iter().for_each(|(_, waker)| waker.wake());
+        for (_, waker) in sleepers {
+            // This may be the watchdog, which must live to abort whatever an executor does.
+            let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+        }
         Error::Failed(failure)
     }
 

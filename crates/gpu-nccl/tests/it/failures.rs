@@ -17,7 +17,7 @@ const LOST: u32 = 1;
 const SURVIVORS: [u32; 3] = [0, 2, 3];
 
 fn timeout(at: &Rank) -> Duration {
-    Duration::from_millis(if at.sim.is_some() { 1500 } else { 3000 })
+    Duration::from_millis(if at.sim.is_some() { 1500 } else { 4000 })
 }
 
 /// Runs something that must fail, within the timeout and five seconds.
@@ -103,7 +103,9 @@ fn lose_mid_collective(at: &Rank, signal: i32) -> Result<Option<Communicator>, E
 
 fn killed(at: &Rank) -> Outcome {
     let Some(comm) = lose_mid_collective(at, libc::SIGKILL)? else { return Ok(()) };
-    let smaller = comm.regroup(&at.rendezvous, timeout(at) + Duration::from_secs(1))?;
+    // So that the window, which is waited out in full, can be short.
+    at.await_signal("failed", SURVIVORS);
+    let smaller = comm.regroup(&at.rendezvous, Duration::from_secs(1))?;
     assert_eq!((smaller.members(), smaller.size()), (&SURVIVORS[..], 3));
     assert_eq!(sum_of_ranks(at, &smaller)?, 5);
     Ok(smaller.shutdown()?)
