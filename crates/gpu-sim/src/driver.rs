@@ -11,34 +11,13 @@ use gpu_sys::{
 
 use crate::Sim;
 use crate::call::Call;
-use crate::engine::named;
+use crate::engine::{excuse, named};
 use crate::execute::HostCall;
 use crate::graph::Nodes;
 use crate::ledger::Resource;
 use crate::memory::GRANULARITY;
-use crate::queue::StreamId;
-use crate::state::{Outcome, State};
+use crate::state::State;
 use crate::stream::PRIORITIES;
-
-impl Sim {
-    fn on_stream<T>(
-        &self,
-        call: Call,
-        device: u32,
-        stream: RawStream,
-        body: impl FnOnce(&mut State, StreamId) -> Outcome<T>,
-    ) -> DriverResult<T> {
-        self.engine.call(call, device, |state| {
-            let stream = state.stream(device, stream)?;
-            body(state, stream)
-        })
-    }
-}
-
-/// What an injected failure of a call that frees `resource` does.
-fn excuse(resource: Resource) -> impl FnOnce(&mut State) {
-    move |state| state.ledger.close(resource)
-}
 
 // SAFETY: each queue runs in order, waits and synchronizes follow the queues, device addresses are
 // never reused, and pinned and managed addresses come from the host's allocator.

@@ -2,13 +2,15 @@
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use gpu_sys::{DriverError, DriverResult, Status};
+use gpu_sys::{DriverError, DriverResult, RawStream, Status};
 
-use crate::ReportKind;
 use crate::call::Call;
 use crate::execute::in_callback;
+use crate::ledger::Resource;
+use crate::queue::StreamId;
 use crate::state::{Outcome, State};
 use crate::stream::Marker;
+use crate::{ReportKind, Sim};
 
 pub(crate) type Locked<'a> = MutexGuard<'a, State>;
 
@@ -107,4 +109,25 @@ impl Engine {
 /// Puts the call's name on its failure.
 pub(crate) fn named<T>(call: Call, body: impl FnOnce() -> Outcome<T>) -> DriverResult<T> {
     body().map_err(|status| DriverError::new(call.cuda(), status))
+}
+
+impl Sim {
+    /// A call that does not block, on the stream that a handle names.
+    pub(crate) fn on_stream<T>(
+        &self,
+        call: Call,
+        device: u32,
+        stream: RawStream,
+        body: impl FnOnce(&mut State, StreamId) -> Outcome<T>,
+    ) -> DriverResult<T> {
+        self.engine.call(call, device, |state| {
+            let stream = state.stream(device, stream)?;
+            body(state, stream)
+        })
+    }
+}
+
+/// What an injected failure of a call that frees `resource` does.
+pub(crate) fn excuse(resource: Resource) -> impl FnOnce(&mut State) {
+    move |state| state.ledger.close(resource)
 }

@@ -53,7 +53,8 @@ impl Slot {
             }
         };
         let (Some(setting), stream) = (api.stream, context.stream().raw()) else { return Ok(raw) };
-        let mut theirs = stream;
+        // A capture's stream ends with the capture, so no handle is left pointing at it.
+        let mut theirs = context.stream().as_capture().map_or(stream, |c| c.target().raw());
         if self.owner.is_some() {
             // SAFETY: the handle is live, and the pointer is to a local.
             unsafe { call!(api, setting.get, raw, &mut theirs) }?;
@@ -72,8 +73,7 @@ impl Slot {
                 api.workspace.map_or(Ok(()), |set| call!(api, set, raw, address, bytes))?;
             }
         }
-        // The handle of a capture's stream will go to another stream.
-        let lasts = self.owner.is_none() && context.stream().as_capture().is_none();
+        let lasts = self.owner.is_none() && self.their_stream.is_none();
         self.bound = lasts.then_some((stream, address));
         Ok(raw)
     }
@@ -103,7 +103,7 @@ impl Slot {
             self.their_math = None;
         }
         if let Some((stream, setting)) = self.their_stream.zip(api.stream) {
-            // SAFETY: the handle is live, and the stream is the one that its owner had set.
+            // SAFETY: the handle is live, and so is the stream: its owner's or the context's.
             unsafe { call!(api, setting.set, raw, stream) }?;
             self.their_stream = None;
         }

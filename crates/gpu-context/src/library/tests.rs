@@ -169,11 +169,12 @@ fn a_graph_gets_a_workspace_of_its_own_and_keeps_the_handle() {
         let (graph, ()) = context.capture(|inner| {
             let outer = guard(&context).map(drop);
             assert!(matches!(outer, Err(Error::Core(CoreError::Graph(GraphError::OuterStream)))));
-            (0..3).try_for_each(|_| guard(inner).map(drop))?;
+            (0..2).try_for_each(|_| guard(inner).map(drop))?;
+            let _handle = guard(inner)?;
             assert!(fake().stream == inner.stream().raw().0 && fake().workspace != eager.workspace);
             Result::<()>::Ok(())
         })?;
-        assert_eq!(context.memory().in_graph_pools(), 32 << 20);
+        assert_eq!((context.memory().in_graph_pools(), fake().stream), (32 << 20, eager.stream));
         drop(guard(&context)?);
         assert_eq!((fake().stream, fake().workspace), (eager.stream, eager.workspace));
         drop(context);

@@ -95,7 +95,7 @@ on_both! {
         let (first, ()) = context.capture_in(&mut pool, |inner| inner.zeroed::<u32>(8).map(drop))?;
         let (second, mut out) = context.capture_in(&mut pool, |inner| axpy.of(inner, 2, &x, &x))?;
         let (third, last) = context.capture_in(&mut pool, |inner| axpy.of(inner, 1, &out, &x))?;
-        second.replay()?;
+        [&first, &second].into_iter().try_for_each(Graph::replay)?;
         let stall = rig.stall(other.stream());
         let copy = axpy.of(&other, 0, &x, &out)?;
         out.hand_off()?;

@@ -11,6 +11,7 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUmem_advise::*, CUmemPool_attribute::*};
 
+use super::api::{ready, within};
 use super::location::{device_location, page_properties, read_write};
 use super::{Cuda, call};
 use crate::{
@@ -18,25 +19,6 @@ use crate::{
     MemoryKind, Pitched, PoolUsage, Properties, RawContext, RawEvent, RawFunction, RawGraph,
     RawModule, RawPage, RawPool, RawStream, Status, Version,
 };
-
-/// Makes the call in the device's context. With `=> name = initial`, returns that out-parameter.
-macro_rules! within {
-    ($cuda:expr, $device:expr, $name:ident $arguments:tt) => {
-        $cuda.within($device, || unsafe { call!($cuda.api, $name $arguments) })
-    };
-    ($cuda:expr, $device:expr, $name:ident $arguments:tt => $out:ident = $initial:expr) => {{
-        let mut $out = $initial;
-        within!($cuda, $device, $name $arguments).map(|()| $out.into())
-    }};
-}
-
-/// Reads "not ready" as an answer rather than a failure.
-fn ready(result: DriverResult<()>) -> DriverResult<bool> {
-    match result {
-        Err(error) if error.status == Status::NOT_READY => Ok(false),
-        result => result.map(|()| true),
-    }
-}
 
 // SAFETY: the promises are CUDA's own.
 unsafe impl Driver for Cuda {

@@ -10,7 +10,7 @@ use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 use cudarc::driver::sys::{self, *};
 
 use super::transfer::CopyAttributes;
-use crate::{Library, Status};
+use crate::{DriverResult, Library, Status};
 
 /// Calls an entry point and turns its status into a `Result`. A missing one is "not supported".
 macro_rules! call {
@@ -22,6 +22,26 @@ macro_rules! call {
     };
 }
 pub(super) use call;
+
+/// Makes the call in the device's context. With `=> name = initial`, returns that out-parameter.
+macro_rules! within {
+    ($cuda:expr, $device:expr, $name:ident $arguments:tt) => {
+        $cuda.within($device, || unsafe { call!($cuda.api, $name $arguments) })
+    };
+    ($cuda:expr, $device:expr, $name:ident $arguments:tt => $out:ident = $initial:expr) => {{
+        let mut $out = $initial;
+        within!($cuda, $device, $name $arguments).map(|()| $out.into())
+    }};
+}
+pub(super) use within;
+
+/// Reads "not ready" as an answer rather than a failure.
+pub(super) fn ready(result: DriverResult<()>) -> DriverResult<bool> {
+    match result {
+        Err(error) if error.status == Status::NOT_READY => Ok(false),
+        result => result.map(|()| true),
+    }
+}
 
 macro_rules! entry_points {
     (

@@ -1,6 +1,7 @@
 //! Each kind of report: it fires on the bug and is silent on the mended program, in any schedule.
 
 mod blocks;
+mod graphs;
 mod lifetimes;
 mod races;
 mod text;

@@ -107,6 +107,7 @@ fn rejects_a_wait_for_work_outside_the_capture(rig: &Rig) -> Outcome {
     let (stream, other, memory) = (rig.stream(), rig.stream(), rig.memory(MemoryKind::Device, 4));
     unsafe {
         rig.fill(0, memory, 1, 4, other)?;
+        let _stall = rig.stall(other);
         let event = rig.recorded(other);
         rig.capture_begin(0, stream)?;
         let (waited, ended) = (rig.stream_wait(0, stream, event), rig.capture_end(0, stream));
