@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use gpu_core::sys::Status;
-use gpu_core::{Error, Result, Stream};
+use gpu_core::{Error, GraphError, Result, Stream};
 use gpu_event::Event;
 
 use super::depot::Depot;
@@ -122,6 +122,8 @@ impl Depot {
                 // The event stays unrecorded, which is complete.
                 self.device.synchronize()?;
             }
+            // It would spoil a capture, so the memory waits for a later miss.
+            Err(Error::Graph(GraphError::DeviceCapturing { .. })) => return Ok(None),
             result => result?,
         }
         Ok(Some(Mark { event: Arc::new(event), behind: Behind::Device }))

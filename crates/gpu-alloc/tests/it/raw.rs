@@ -55,6 +55,13 @@ on_both! {
         unsafe { raw.free(next, RawStream::NULL) }?;
     }
 
+    fn a_capture_elsewhere_fails_no_allocation(rig) {
+        let (raw, [first, second, captured]) = (RawHeap::new(&Heap::new(rig.device())?), rig.streams());
+        let pair = |stream: &Stream| unsafe { raw.free(raw.allocate(4 * MIB, stream.raw())?, stream.raw()) };
+        pair(&first)?;
+        captured.capture(|_| pair(&second))?;
+    }
+
     fn held_memory_stays_flat_as_raw_streams_come_and_go(rig) {
         let heap = Heap::new(rig.device())?;
         let raw = RawHeap::new(&heap);
