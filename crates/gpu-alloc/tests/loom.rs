@@ -126,3 +126,22 @@ fn of_two_frees_of_one_address_one_wins() {
         Ok(())
     });
 }
+
+#[test]
+fn a_read_of_one_half_does_not_hide_a_write_of_the_other() {
+    model(|rig| {
+        let [stream] = rig.streams();
+        let mut buffer = Direct::pinned(rig.device())?.zeroed::<u8>(2, &stream)?;
+        buffer.as_mut_slice()?;
+        let buffer = Box::into_raw(Box::new(buffer));
+        // SAFETY: loom has no scoped threads. The halves are gone before the box is taken back.
+        let (read, mut written) = unsafe { &mut *buffer }.split_at_mut(1)?;
+        let same = stream.clone();
+        let reader = spawn(move || read.read_on(&same).map(drop));
+        written.fill_bytes(7, &stream)?;
+        reader.join().unwrap()?;
+        // SAFETY: as above.
+        assert_eq!(unsafe { Box::from_raw(buffer) }.as_slice()?, [0, 7]);
+        Ok(())
+    });
+}

@@ -134,10 +134,12 @@ impl Storage {
     ) -> Result<()> {
         stream.expect_not_target()?;
         // No buffer is at home on a capture's stream, so that always takes the long way.
-        if part.is_some() || self.uses.get().is_some() || *stream != *self.origin {
+        let split = part.is_some();
+        if split || self.uses.get().is_some() || *stream != *self.origin {
             self.fence(stream, mode, part)?;
         }
-        if mode == Mode::Write {
+        // Noting a part's read as one could undo another thread's note of a write to another part.
+        if mode == Mode::Write || split {
             self.queued.store(WRITES, Relaxed);
         } else if self.queued.load(Relaxed) == NOTHING {
             self.queued.store(READS, Relaxed);
