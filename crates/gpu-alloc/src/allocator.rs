@@ -27,7 +27,8 @@ pub unsafe trait Allocator: Send + Sync + 'static {
     fn kind(&self) -> MemoryKind;
 
     /// Gives a block for use on `stream`. Other streams must wait for `stream` first. Pinned memory
-    /// takes any device's stream, and other kinds only their own device's.
+    /// takes any device's stream, and other kinds only their own device's. A capture's stream is
+    /// refused: inside a capture, allocate buffers.
     fn allocate(&self, request: &Request, stream: &Stream) -> Result<Block>;
 
     /// Takes a block back. On failure the block is still live, and comes back in the error.
@@ -173,6 +174,13 @@ impl Usage {
 
 /// Fails unless memory of `kind` on `device` can be allocated and freed in `stream`'s order.
 pub(crate) fn check_stream(device: &Device, kind: MemoryKind, stream: &Stream) -> Result<()> {
+    // Nothing on such a stream ever runs, so memory filed under it could never leave.
+    stream.expect_not_capture("allocating or freeing a raw block")?;
+    check_device(device, kind, stream)
+}
+
+/// Fails unless `stream` is of a device that memory of `kind` on `device` belongs with.
+pub(crate) fn check_device(device: &Device, kind: MemoryKind, stream: &Stream) -> Result<()> {
     match kind {
         MemoryKind::Pinned => device.expect_same_driver(stream.device(), "allocator"),
         _ => device.expect_same(stream.device(), "allocator"),

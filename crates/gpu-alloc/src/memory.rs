@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use gpu_core::sys::MemoryKind;
 use gpu_core::{Device, Error, Result, Stream};
 
-use crate::allocator::check_stream;
+use crate::allocator::check_device;
 use crate::buffer::Storage;
 use crate::graph::Footprint;
 use crate::heap::HeapHandle;
@@ -129,7 +129,7 @@ impl<K: Kind> Memory<K> {
 
     #[inline(never)]
     fn storage(&self, request: Request, stream: &Stream) -> Result<Storage> {
-        check_stream(self.device(), K::KIND, stream)?;
+        check_device(self.device(), K::KIND, stream)?;
         if request.bytes() == 0 {
             return Ok(Storage::foreign(0, 0, stream, Box::new(())));
         }

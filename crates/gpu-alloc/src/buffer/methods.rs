@@ -38,7 +38,7 @@ impl<'a> Span<'a> {
     }
 
     fn fill(self, kind: MemoryKind, value: u8, stream: &Stream) -> Result<()> {
-        crate::allocator::check_stream(self.storage.device(), kind, stream)?;
+        crate::allocator::check_device(self.storage.device(), kind, stream)?;
         if self.bytes == 0 {
             return Ok(());
         }

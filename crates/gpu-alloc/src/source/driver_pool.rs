@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gpu_core::sys::{MemoryKind, RawPool};
 use gpu_core::{Device, Error, Limit, Result, Stream};
 
-use crate::allocator::{is_exhausted, out_of_memory};
+use crate::allocator::{check_stream, is_exhausted, out_of_memory};
 use crate::memory::stands_for_memory;
 use crate::peers::Peers;
 use crate::sync::atomic::{AtomicUsize, Ordering};
@@ -81,7 +81,7 @@ unsafe impl Allocator for Pool {
     }
 
     fn allocate(&self, request: &Request, stream: &Stream) -> Result<Block> {
-        self.device.expect_same(stream.device(), "allocator")?;
+        check_stream(&self.device, self.kind(), stream)?;
         let (driver, ordinal) = (self.device.driver()?, self.device.ordinal());
         // SAFETY: pool and stream are live, and on this device.
         match unsafe { driver.pool_allocate(ordinal, self.raw, request.padded(), stream.raw()) }
@@ -102,7 +102,7 @@ unsafe impl Allocator for Pool {
     unsafe fn deallocate(&self, block: Block, stream: &Stream) -> Result<(), Rejected> {
         Rejected::unless(block, |block| {
             let start = self.issuer.token(block)?;
-            self.device.expect_same(stream.device(), "allocator")?;
+            check_stream(&self.device, self.kind(), stream)?;
             // SAFETY: the allocation is this pool's, and the block is its only claim.
             unsafe { self.device.driver()?.pool_free(self.device.ordinal(), start, stream.raw()) }?;
             self.live.fetch_sub(block.bytes(), Ordering::Relaxed);

@@ -1,8 +1,8 @@
 //! What every allocator promises.
 
 use gpu_alloc::{
-    Allocator, Block, Device, Direct, DriverPool, Error, Heap, Kind, Memory, MemoryKind, Pinned,
-    Rejected, Request, Stream, Usage,
+    Allocator, Block, Device, Direct, DriverPool, Error, GraphError, Heap, Kind, Memory,
+    MemoryKind, Pinned, Rejected, Request, Stream, Usage,
 };
 use gpu_core::sys::Status;
 use gpu_testkit::{Capability, Outcome, Rig, Sim, on_both};
@@ -70,6 +70,22 @@ fn wrong_allocator<K: Kind>(name: &str, make: Maker<K>, rig: &Rig) -> Outcome {
     Ok(give_back(&memory, block, &stream)?)
 }
 
+fn blocks_in_a_capture<K: Kind>(name: &str, make: Maker<K>, rig: &Rig) -> Outcome {
+    let (memory, [stream]) = (make(rig.device())?, rig.streams());
+    let block = memory.allocate(&Request::new(100)?, &stream)?;
+    let (_graph, (error, rejected)) = stream.capture::<_, Error>(|inner| {
+        let error = memory.allocate(&Request::new(100)?, inner).unwrap_err();
+        Ok((error, give_back(&memory, block, inner).unwrap_err()))
+    })?;
+    for error in [error, rejected.error] {
+        assert!(matches!(error, Error::Graph(GraphError::NotCapturable { .. })), "{name}");
+    }
+    give_back(&memory, rejected.block, &stream)?;
+    memory.trim()?;
+    assert_eq!(memory.usage()?, Usage::default(), "{name}");
+    Ok(())
+}
+
 fn usage_and_trim<K: Kind>(name: &str, make: Maker<K>, rig: &Rig) -> Outcome {
     let (memory, [first, second]) = (make(rig.device())?, rig.streams());
     let buffers = (memory.zeroed::<u8>(3 * MIB, &first)?, memory.zeroed::<u16>(5, &second)?);
@@ -114,6 +130,10 @@ fn wrong_device<K: Kind>(name: &str, make: Maker<K>, rig: &Rig) -> Outcome {
 }
 
 on_both! {
+    fn a_captures_stream_takes_no_raw_blocks(rig) {
+        for_each_allocator!(blocks_in_a_capture, rig);
+    }
+
     fn odd_sizes_and_alignments_have_defined_results(rig) {
         for_each_allocator!(odd_requests, rig);
     }
