@@ -62,7 +62,9 @@ impl InGraphs {
     /// Notes a borrow for `stream`, or for the host.
     pub(super) fn lend(&mut self, stream: Option<&Stream>, mode: Mode) {
         self.overwritten &= mode == Mode::Read;
-        if !self.loans.iter().any(|loan| loan.0.as_ref() == stream && loan.1 == mode) {
+        let mut alike = self.loans.iter().filter(|loan| loan.1 == mode);
+        // Of two places, one is not the replay's stream, so a third would stop nothing more.
+        if alike.clone().count() < 2 && !alike.any(|loan| loan.0.as_ref() == stream) {
             self.loans.push((stream.cloned(), mode));
         }
     }

@@ -8,10 +8,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use gpu_core::sys::Address;
-use gpu_core::{Result, Stream};
+use gpu_core::{PassiveStream, Result, Stream};
 use gpu_event::Event;
 
 use super::graphs::InGraphs;
+
+/// Up to this many readers, none is looked at to see whether it has finished.
+const FEW_READERS: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Mode {
@@ -25,7 +28,7 @@ pub(crate) struct Uses {
     /// After a hand-off: the point on `home` that every earlier use comes before.
     ready: Option<Arc<Event>>,
     /// Streams that have read since the last write. `home` is one only after a hand-off.
-    readers: Vec<Stream>,
+    readers: Vec<PassiveStream>,
     /// While the buffer is split: each stream that has used it, with the hull of what it touched.
     /// Such a use may not be queued yet when the next is declared, so none is ever struck off
     /// until the whole buffer is borrowed again.
@@ -71,9 +74,10 @@ impl Uses {
 
     pub(super) fn read(&mut self, stream: &Stream) -> Result<()> {
         self.join_parts()?;
-        if (*stream != self.home || self.ready.is_some()) && !self.readers.contains(stream) {
+        if (*stream != self.home || self.ready.is_some()) && !self.is_reader(stream) {
             self.follow_write(stream)?;
-            self.readers.push(stream.clone());
+            self.forget_finished_readers();
+            self.readers.push(PassiveStream::new(stream));
         }
         Ok(())
     }
@@ -129,9 +133,29 @@ impl Uses {
         }
         streams.extend(self.ready.is_none().then(|| self.home.clone()));
         if mode == Mode::Write {
-            streams.extend_from_slice(&self.readers);
+            streams.extend(self.readers.iter().map(PassiveStream::upgrade));
         }
         Ok((self.ready.clone(), streams))
+    }
+
+    fn is_reader(&self, stream: &Stream) -> bool {
+        self.readers.iter().any(|reader| reader == stream)
+    }
+
+    /// Lets go of the readers that the program has dropped and whose work has run, or weights would
+    /// keep every stream that ever read them. It looks only when the list would have to grow.
+    fn forget_finished_readers(&mut self) {
+        if self.readers.len() < self.readers.capacity().max(FEW_READERS) {
+            return;
+        }
+        // A borrowed stream lives on, and work that was declared may yet come by its raw handle.
+        let finished = |stream: Stream| {
+            !stream.is_borrowed()
+                && matches!(stream.is_capturing(), Ok(false))
+                && matches!(stream.is_idle(), Ok(true))
+        };
+        self.readers.retain(|reader| !(reader.is_abandoned() && finished(reader.upgrade())));
+        self.readers.reserve(self.readers.len());
     }
 
     /// The streams that may have touched `part` since the split.
@@ -149,10 +173,10 @@ impl Uses {
 
     fn follow_all(&self, stream: &Stream) -> Result<()> {
         // A reader has waited for the last write, but without a hand-off `home` may have read since.
-        if self.ready.is_none() || !self.readers.contains(stream) {
+        if self.ready.is_none() || !self.is_reader(stream) {
             self.follow_write(stream)?;
         }
-        self.readers.iter().try_for_each(|reader| stream.wait_for(reader))
+        self.readers.iter().try_for_each(|reader| stream.wait_for(&reader.upgrade()))
     }
 
     /// Ends a split: the parts' streams become one write at home.

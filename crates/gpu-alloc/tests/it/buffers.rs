@@ -158,3 +158,25 @@ fn the_host_keeps_off_managed_memory_where_a_kernel_would_crash_it() {
         },
     );
 }
+
+#[test]
+fn a_long_lived_buffer_lets_go_of_finished_readers_only() {
+    Rig::on_sim(Sim::builder(), |rig| {
+        let [home, slow] = rig.streams();
+        let mut weights = Heap::new(rig.device())?.zeroed::<u8>(64, &home)?;
+        let _graph = home.capture(|inner| weights.read_on(inner).map(drop))?;
+        let stall = rig.stall(&slow);
+        weights.read_on(&slow)?;
+        drop(slow);
+        for _ in 0..200 {
+            let [reader] = rig.streams();
+            weights.read_on(&reader)?;
+            reader.synchronize()?;
+        }
+        assert!(rig.sim().unwrap().calls_to("stream_destroy") > 180);
+        weights.fill_bytes(1, &home)?;
+        assert!(!home.is_idle()?);
+        drop(stall);
+        Ok(())
+    });
+}
