@@ -101,7 +101,12 @@ impl Cache {
             }
             stream.wait_for(&last)?;
         }
-        Ok(shelves.remove(key).map(|(block, _)| self.lend(&mut shelves, block, request)))
+        let Some((block, last)) = shelves.remove(key) else { return Ok(None) };
+        let block = self.lend(&mut shelves, block, request);
+        // A borrowed stream's owner may hold buffers of this cache.
+        drop(shelves);
+        drop(last);
+        Ok(Some(block))
     }
 
     /// Returns the largest blocks upstream until `enough(returned, kept)` bytes. Says how many went.

@@ -1,8 +1,9 @@
 //! What the lanes share: the memory that none of them has, and the list of their streams.
 
+use std::ops::{Deref, DerefMut};
 use std::thread::{self, ThreadId};
 
-use gpu_core::{Device, PassiveStream, Stream};
+use gpu_core::{Device, PassiveStream, Result, Stream};
 use gpu_event::EventPool;
 
 use super::backing::Backing;
@@ -10,6 +11,7 @@ use super::batch::Batch;
 use super::lane::Lanes;
 use super::sweep::Sweep;
 use crate::placement::{Arena, total_len};
+use crate::sync::{Mutex, MutexGuard};
 
 pub(super) struct Depot {
     pub(super) backing: Backing,
@@ -31,8 +33,44 @@ pub(super) struct Depot {
     pub(super) watches_paid: u64,
     /// The thread of the last miss.
     pub(super) last_thread: Option<ThreadId>,
+    /// Streams that were let go under the lock, to be dropped outside it.
+    unbound: Vec<PassiveStream>,
     pub(super) device: Device,
     pub(super) events: EventPool,
+}
+
+/// The depot, locked. Dropping a borrowed stream drops its owner, which may hold buffers of this
+/// heap, so that is put off until the unlock.
+pub(super) struct Locked<'a> {
+    guard: MutexGuard<'a, Depot>,
+    /// After the guard, so that it is dropped after it.
+    unbound: Vec<PassiveStream>,
+}
+
+impl<'a> Locked<'a> {
+    pub(super) fn new(depot: &'a Mutex<Depot>) -> Result<Self> {
+        Ok(Self { guard: depot.lock()?, unbound: Vec::new() })
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Depot;
+
+    fn deref(&self) -> &Depot {
+        &self.guard
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Depot {
+        &mut self.guard
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        self.unbound = std::mem::take(&mut self.guard.unbound);
+    }
 }
 
 /// A stream that has a lane.
@@ -73,6 +111,7 @@ impl Depot {
             unbound_allocations: 0,
             watches_paid: 0,
             last_thread: None,
+            unbound: Vec::new(),
             device: device.clone(),
             events: EventPool::new(device),
         }
@@ -125,16 +164,16 @@ impl Depot {
     /// Drops the empty lanes of streams that are, or may be, gone.
     pub(super) fn unbind_unused(&mut self, lanes: &Lanes) {
         let pending = &mut self.pending;
-        self.bindings.retain(|binding| {
+        let unused = self.bindings.extract_if(.., |binding| {
             // An attached raw stream is "abandoned" from the start, yet must stay known.
             if !binding.stream.is_abandoned() || binding.raw_id.is_some() && !binding.transient {
-                return true;
+                return false;
             }
             let own = |batch: &&mut Batch| batch.origin == Some(binding.lane());
             if !binding.transient
                 && pending.iter_mut().filter(own).any(|batch| batch.mark.is_none())
             {
-                return true;
+                return false;
             }
             let gone = lanes.slot(binding.lane()).lock().take_if(|lane| {
                 // A raw stream between two bursts looks the same as a destroyed one. Keeping those
@@ -148,7 +187,8 @@ impl Depot {
                 // The index will go to another stream, which must not take these for its own.
                 pending.iter_mut().filter(own).for_each(|batch| batch.origin = None);
             }
-            gone.is_none()
+            gone.is_some()
         });
+        self.unbound.extend(unused.map(|binding| binding.stream));
     }
 }

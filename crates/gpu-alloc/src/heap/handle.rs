@@ -34,6 +34,7 @@ impl HeapHandle {
             kind,
             limit,
             this: this.clone(),
+            slab_turn: matches!(backing, Backing::Slabs(_)).then(Mutex::default),
             depot: Mutex::new(Depot::new(device, backing)).into(),
         }))
     }
@@ -76,7 +77,7 @@ impl Deref for HeapHandle {
 
 impl Drop for HeapHandle {
     fn drop(&mut self) {
-        let Ok(depot) = self.depot.lock() else {
+        let Ok(depot) = self.lock_depot() else {
             // A forked child cannot look at the lanes, and frees nothing anyway.
             return std::mem::forget(self.0.clone());
         };
@@ -104,7 +105,7 @@ impl Shared {
             return Ok(());
         }
         check_stream(&self.device, self.kind, stream)?;
-        let mut depot = self.depot.lock()?;
+        let mut depot = self.lock_depot()?;
         depot.bind(&self.lanes, stream);
         let (extents, _orphan) = self.lanes.with(index, |lane| lane.detach(ticket, block.bytes()));
         self.lanes.with(stream.index(), |lane| lane.insert(extents));

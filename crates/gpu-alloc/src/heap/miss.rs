@@ -1,6 +1,6 @@
 //! Serving a request that its own lane could not: from the cheapest way to the dearest.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpu_core::{Error, Limit, Result, Stream};
 
@@ -11,9 +11,10 @@ use super::lane::{Lane, Placed};
 use super::shared::Shared;
 use super::sweep::Sweep;
 use super::trim::Wait;
-use crate::Request;
 use crate::allocator::{check_stream, out_of_memory};
 use crate::placement::Extent;
+use crate::sync::Mutex;
+use crate::{Block, Request};
 
 /// The least that a lane takes from the depot at a time, so that small requests seldom miss.
 const REFILL: u64 = 2 << 20;
@@ -41,13 +42,36 @@ impl Shared {
         note: impl Fn(&mut Lane, Placed),
     ) -> Result<Placed> {
         let limit = request.within(self.limit).limit();
+        let turn = self.slab_turn.as_ref().map(Mutex::lock).transpose()?;
         let attempt = || -> Result<_> {
-            let mut depot = self.depot.lock()?;
+            let mut depot = self.lock_depot()?;
             depot.misses += 1;
             let stream = &bind(&mut depot);
             let len = request.padded() as u64;
             let peak_need = depot.peak_need;
-            let outcome = Miss { heap: self, depot: &mut depot, stream, len, limit }.serve();
+            let mut desperate = false;
+            let outcome = loop {
+                let mut miss = Miss { heap: self, depot: &mut depot, stream, len, limit };
+                let (outcome, hopeless) = (miss.serve(desperate), miss.is_hopeless());
+                let (Ok(Err(_)), Backing::Slabs(slabs)) = (&outcome, &depot.backing) else {
+                    break outcome;
+                };
+                let (order, start) = (slabs.order(len, limit), Instant::now());
+                drop(depot);
+                let slab = order(stream);
+                depot = self.lock_depot()?;
+                match slab {
+                    Ok(Ok(slab)) => {
+                        let mut miss = Miss { heap: self, depot: &mut depot, stream, len, limit };
+                        if let Some(placed) = miss.take_slab(slab, start.elapsed()) {
+                            break Ok(Ok(placed));
+                        }
+                    }
+                    Ok(Err(full)) if desperate || hopeless => break Ok(Err(full)),
+                    Ok(Err(_)) => desperate = true,
+                    Err(error) => break Err(error),
+                }
+            };
             match outcome {
                 Ok(Ok(placed)) => self.lanes.with(stream.index(), |lane| {
                     lane.count_in(request.bytes());
@@ -56,14 +80,13 @@ impl Shared {
                 // A request that failed was never needed, and must not widen the slack for good.
                 _ => depot.peak_need = peak_need,
             }
-            let placed = outcome?;
-            Ok((placed, matches!(depot.backing, Backing::Slabs(_))))
+            outcome
         };
-        let (mut placed, slabs) = attempt()?;
+        let mut placed = attempt()?;
         // Free slabs cannot be joined, but they can be exchanged for a larger one.
-        if placed.is_err() && slabs {
+        if placed.is_err() && turn.is_some() {
             self.trim(u64::MAX, Wait::UnlessBlocked)?;
-            placed = attempt()?.0;
+            placed = attempt()?;
         }
         placed.or_else(|Full(limit)| {
             Err(out_of_memory(&self.device, self.kind, request, self.usage()?, limit))
@@ -80,9 +103,10 @@ struct Miss<'a> {
 }
 
 impl Miss<'_> {
-    fn serve(&mut self) -> Result<Result<Placed, Full>> {
-        // Set once the heap cannot grow: from then no lane keeps anything and any fence will do.
-        let mut desperate = false;
+    /// It is `desperate` once the heap cannot grow: from then no lane keeps anything and any fence
+    /// will do. Where a slab is needed, it gives `Full` and leaves the getting to the caller.
+    fn serve(&mut self, mut desperate: bool) -> Result<Result<Placed, Full>> {
+        let slabs = matches!(self.depot.backing, Backing::Slabs(_));
         let lane = self.stream.index();
         let whole = self.depot.takes_turns(&self.heap.lanes, lane);
         // Threads that share the stream may take what was got for this request; then it goes round.
@@ -106,7 +130,7 @@ impl Miss<'_> {
             match outcome? {
                 Ok(Some(placed)) => return Ok(Ok(placed)),
                 Ok(None) => {}
-                Err(full) if desperate || self.is_hopeless() => return Ok(Err(full)),
+                Err(full) if desperate || slabs || self.is_hopeless() => return Ok(Err(full)),
                 Err(_) => desperate = true,
             }
         }
@@ -174,7 +198,7 @@ impl Miss<'_> {
             windows.retire(&stalest, barrier);
         }
         let growth = match &mut self.depot.backing {
-            Backing::Slabs(slabs) => slabs.grow(len, self.limit, self.stream)?,
+            Backing::Slabs(_) => Err(Full(None)),
             Backing::Pages(pages) => {
                 let mut range = lanes.with(lane, |lane| pages.growth(&lane.arena, len, apart));
                 let mut size = range.map_or(len, |range| range.len);
@@ -226,6 +250,13 @@ impl Miss<'_> {
             lane.insert(extents);
             lane.take_any(self.len)
         })
+    }
+
+    fn take_slab(&mut self, slab: Block, time: Duration) -> Option<Placed> {
+        let Backing::Slabs(slabs) = &mut self.depot.backing else { return None };
+        let extent = slabs.add(slab, time);
+        self.depot.peak_held = self.depot.peak_held.max(self.depot.backing.held());
+        self.take_with([extent])
     }
 
     /// Takes back what was swept from this lane and nobody has claimed.

@@ -91,7 +91,7 @@ impl<K: Kind> Heap<K> {
     /// stream wait for another's memory or maps pages a second time. The default is 2. More trades
     /// memory for overlap between streams, and for less mapping when shapes keep changing.
     pub fn set_slack(&self, percent: u32) -> Result<()> {
-        self.handle.depot.lock()?.slack_percent = percent;
+        self.handle.lock_depot()?.slack_percent = percent;
         Ok(())
     }
 

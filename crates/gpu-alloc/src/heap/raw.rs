@@ -99,7 +99,7 @@ impl RawHeap {
     /// work queued by then has run.
     pub fn record_stream(&self, address: Address, stream: RawStream) -> Result<()> {
         let stream = canonical(stream);
-        let depot = self.heap.depot.lock()?;
+        let depot = self.heap.lock_depot()?;
         let found = depot.bindings.iter().find_map(|binding| {
             self.heap.lanes.with(binding.lane(), |lane| {
                 let own = stream != RawStream::PER_THREAD
@@ -139,7 +139,7 @@ impl RawHeap {
         let stream = canonical(stream);
         // SAFETY: the stream is live.
         let id = unsafe { self.id(stream) }?;
-        let mut depot = self.heap.depot.lock()?;
+        let mut depot = self.heap.lock_depot()?;
         let stream = self.bind(&mut depot, stream, id);
         depot.bind(&self.heap.lanes, &stream).transient = transient;
         Ok(())
@@ -235,7 +235,7 @@ impl RawHeap {
 
     #[inline(never)]
     fn free_anywhere(&self, address: Address, stream: RawStream, id: Option<u64>) -> Result<()> {
-        let mut depot = self.heap.depot.lock()?;
+        let mut depot = self.heap.lock_depot()?;
         let found = depot.bindings.iter().find_map(|binding| {
             self.heap.lanes.with(binding.lane(), |lane| {
                 if self.free_at_home(lane, address, stream, id).is_some() {

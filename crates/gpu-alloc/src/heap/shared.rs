@@ -6,7 +6,7 @@ use gpu_core::sys::MemoryKind;
 use gpu_core::{Device, Limit, Result};
 
 use super::HeapStatistics;
-use super::depot::Depot;
+use super::depot::{Depot, Locked};
 use super::lane::Lanes;
 use super::trim::Wait;
 use crate::sync::Mutex;
@@ -22,11 +22,18 @@ pub(crate) struct Shared {
     pub(super) this: Weak<Self>,
     /// Apart from the fields above, which every warm call reads.
     pub(super) depot: crossbeam_utils::CachePadded<Mutex<Depot>>,
+    /// With slabs: held through a miss, before the depot's lock. Misses then still grow one at a
+    /// time, though the depot is unlocked for the upstream's call.
+    pub(super) slab_turn: Option<Mutex<()>>,
 }
 
 impl Shared {
+    pub(super) fn lock_depot(&self) -> Result<Locked<'_>> {
+        Locked::new(&self.depot)
+    }
+
     pub(super) fn usage(&self) -> Result<Usage> {
-        let depot = self.depot.lock()?;
+        let depot = self.lock_depot()?;
         let mut usage = Usage {
             held: depot.backing.held() as usize,
             pending: depot.pending_bytes() as usize,
@@ -41,7 +48,7 @@ impl Shared {
     }
 
     pub(super) fn statistics(&self) -> Result<HeapStatistics> {
-        let depot = self.depot.lock()?;
+        let depot = self.lock_depot()?;
         let mut statistics = depot.backing.statistics();
         let lanes = depot
             .bindings

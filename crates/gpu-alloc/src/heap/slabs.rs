@@ -1,7 +1,7 @@
 //! Growing by whole allocations of another allocator.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpu_core::{Error, Limit, Result, Stream};
 use slab::Slab;
@@ -35,37 +35,39 @@ impl Slabs {
         self.held
     }
 
-    /// Gets a slab of at least `len` bytes, usable in `stream`'s order.
-    pub(super) fn grow(
-        &mut self,
+    /// The call that gets a slab of at least `len` bytes, usable in `stream`'s order. Make it with
+    /// the depot unlocked: the upstream may wait for a free, or run a callback that frees.
+    pub(super) fn order(
+        &self,
         len: u64,
         limit: Option<Limit>,
-        stream: &Stream,
-    ) -> Result<Result<Extent, Full>> {
-        let room = headroom(self.held, limit, STEP);
-        if len > room {
-            return Ok(Err(Full(limit)));
-        }
-        let generous =
-            len.max((self.held / 8).min(LARGEST_SHARED)).next_multiple_of(STEP).min(room);
-        let start = Instant::now();
-        let allocate = |len: u64| self.upstream.allocate(&Request::new(len as usize)?, stream);
-        let result = match allocate(generous) {
-            Err(Error::OutOfMemory(_) | Error::SizeOverflow { .. }) if generous > len => {
-                allocate(len)
+    ) -> impl FnOnce(&Stream) -> Result<Result<Block, Full>> + use<> {
+        let (upstream, room) = (self.upstream(), headroom(self.held, limit, STEP));
+        let share = (self.held / 8).min(LARGEST_SHARED);
+        move |stream| {
+            if len > room {
+                return Ok(Err(Full(limit)));
             }
-            result => result,
-        };
-        self.time += start.elapsed();
-        match result {
-            Ok(block) => {
-                let (start, len) = (block.address(), block.bytes() as u64);
-                self.held += len;
-                Ok(Ok(Extent { start, len, region: self.slabs.insert(block) as u32 }))
+            let generous = len.max(share).next_multiple_of(STEP).min(room);
+            let allocate = |len: u64| upstream.allocate(&Request::new(len as usize)?, stream);
+            let result = match allocate(generous) {
+                Err(Error::OutOfMemory(_) | Error::SizeOverflow { .. }) if generous > len => {
+                    allocate(len)
+                }
+                result => result,
+            };
+            match result {
+                Err(Error::OutOfMemory(error)) => Ok(Err(Full(error.limit))),
+                result => result.map(Ok),
             }
-            Err(Error::OutOfMemory(error)) => Ok(Err(Full(error.limit))),
-            Err(error) => Err(error),
         }
+    }
+
+    /// Takes over a slab that took `time` to get.
+    pub(super) fn add(&mut self, block: Block, time: Duration) -> Extent {
+        let (start, len) = (block.address(), block.bytes() as u64);
+        (self.held, self.time) = (self.held + len, self.time + time);
+        Extent { start, len, region: self.slabs.insert(block) as u32 }
     }
 
     pub(super) fn release(&mut self, spare: &mut Arena, bytes: u64) -> Result<()> {

@@ -36,7 +36,7 @@ enum State {
 
 impl Shared {
     pub(super) fn snapshot(&self) -> Result<Snapshot> {
-        let depot = self.depot.lock()?;
+        let depot = self.lock_depot()?;
         let segment = |stream, span: Vec<(Extent, bool)>| {
             let blocks = span
                 .into_iter()

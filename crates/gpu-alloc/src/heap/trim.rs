@@ -18,7 +18,7 @@ pub(super) enum Wait {
 impl Shared {
     pub(super) fn trim(&self, bytes: u64, wait: Wait) -> Result<()> {
         let _span = tracing::debug_span!("trim", bytes).entered();
-        let mut depot = self.depot.lock()?;
+        let mut depot = self.lock_depot()?;
         depot.sweep(&self.lanes, Sweep::All);
         depot.mark(&self.lanes, true)?;
         let marks = depot.pending.iter().flat_map(|batch| &batch.mark);
@@ -31,7 +31,7 @@ impl Shared {
         drop(depot);
         marks.iter().try_for_each(|mark| mark.event.synchronize())?;
 
-        let mut guard = self.depot.lock()?;
+        let mut guard = self.lock_depot()?;
         let depot = &mut *guard;
         depot.collect()?;
         depot.mark(&self.lanes, false)?;

@@ -10,6 +10,7 @@ mod heap;
 mod process;
 mod programs;
 mod raw;
+mod reentry;
 mod soak;
 mod transfer;
 

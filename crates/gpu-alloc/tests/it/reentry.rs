@@ -1,0 +1,58 @@
+//! The program's own code, run by an allocator, may call that allocator.
+
+use std::sync::mpsc::channel;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use gpu_alloc::{Buffer, Buffered, Direct, Heap, Memory, Stream};
+use gpu_testkit::{Outcome, Rig, Sim};
+
+use crate::MIB;
+
+/// Runs `test` on the simulator, and fails rather than hangs if it deadlocks.
+fn without_deadlock(test: fn(&Rig) -> Outcome) {
+    let (done, outcome) = channel();
+    std::thread::spawn(move || {
+        Rig::on_sim(Sim::builder(), test);
+        done.send(())
+    });
+    outcome.recv_timeout(Duration::from_secs(20)).expect("the test ends, and passes");
+}
+
+#[test]
+fn a_retry_callback_under_a_heap_may_drop_that_heaps_buffers() {
+    without_deadlock(|rig| {
+        let [home, other] = rig.streams();
+        let cache = Arc::new(Mutex::new(None::<Buffer<u8>>));
+        let evicted = cache.clone();
+        let evict = move |_: &_| evicted.lock().unwrap().take().is_some();
+        let heap = Heap::over(
+            &Direct::device(rig.device())?.limit(8 * MIB).retry_with(Duration::ZERO, evict),
+        );
+        let mut cached = heap.zeroed::<u8>(6 * MIB, &home)?;
+        cached.fill_bytes(1, &other)?;
+        *cache.lock().unwrap() = Some(cached);
+        let next = heap.zeroed::<u8>(6 * MIB, &home)?;
+        assert_eq!(heap.usage()?.live, next.bytes());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_borrowed_streams_owner_may_hold_buffers() {
+    fn scenario(rig: &Rig, memory: &Memory) -> Outcome {
+        let [theirs, home, other] = rig.streams();
+        let mut held = memory.zeroed::<u8>(64, &home)?;
+        held.fill_bytes(1, &other)?;
+        // SAFETY: the owner holds the stream.
+        let borrowed = unsafe { Stream::from_raw(rig.device(), theirs.raw(), (held, theirs)) };
+        memory.zeroed::<u8>(MIB, &borrowed)?;
+        drop(borrowed);
+        memory.zeroed::<u8>(MIB, &home)?;
+        memory.trim()?;
+        assert_eq!(memory.usage()?.live, 0);
+        Ok(())
+    }
+    without_deadlock(|rig| scenario(rig, &*Heap::new(rig.device())?));
+    without_deadlock(|rig| scenario(rig, &Buffered::new(&*Direct::device(rig.device())?)));
+}
