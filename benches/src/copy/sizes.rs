@@ -10,12 +10,17 @@ use crate::harness::Rows;
 use crate::raw::function;
 
 const GIB: usize = 1 << 30;
+/// Many small uploads and one synchronize, where a call that waited for the device would lose.
+const BURST: &str = "copy/small-uploads";
 const KINDS: [&str; 4] = ["pageable-up", "pageable-down", "pinned-up", "pinned-down"];
 
 pub(super) fn run(bench: &Bench, rows: &mut Rows) -> Result<()> {
     let sweep = rows.wants("copy/worst-size");
     let names = |kind| [format!("copy/{kind}-1GiB"), format!("copy/{kind}-against-pinned")];
-    if !sweep && !KINDS[..2].iter().flat_map(names).any(|name| rows.wants(&name)) {
+    if !sweep
+        && !rows.wants(BURST)
+        && !KINDS[..2].iter().flat_map(names).any(|name| rows.wants(&name))
+    {
         return Ok(());
     }
     type Copy = unsafe extern "C" fn(Address, Address, usize, RawStream) -> Status;
@@ -37,7 +42,10 @@ pub(super) fn run(bench: &Bench, rows: &mut Rows) -> Result<()> {
         "size",
         KINDS.map(|kind| format!("{kind:>14}")).concat()
     );
-    for bytes in (2..=30).step_by(2).map(|power| 1 << power).filter(|&bytes| sweep || bytes == GIB)
+    for bytes in (2..=30)
+        .filter(|power| power % 2 == 0 || (13..22).contains(power))
+        .map(|power| 1 << power)
+        .filter(|&bytes| sweep || bytes == GIB)
     {
         largest.clear();
         print!("{:>10} ", ByteSize(bytes).to_string());
@@ -69,6 +77,19 @@ pub(super) fn run(bench: &Bench, rows: &mut Rows) -> Result<()> {
         }
         println!();
     }
+    let [ours, driver] = duel(51, |ours| {
+        for at in (0..100).map(|index| 256 * index) {
+            if ours {
+                copy(&pageable[at..at + 256], &mut device.view_mut(at..at + 256)?, stream)?;
+            } else {
+                let [from, _, to] = addresses.map(|address| address + at as Address);
+                // SAFETY: both ranges are live, and nothing else uses them until the synchronize.
+                unsafe { raw_copy(to, from, 256, stream.raw()) }.check("cuMemcpyAsync")?;
+            }
+        }
+        Ok(stream.synchronize()?)
+    })?;
+    rows.add(BURST, ours * 1e6, driver * 1e6, "us");
     ensure!(pageable == original && pinned.as_slice()? == original, "the bytes have changed");
 
     for (kind, [name, against_pinned]) in KINDS[..2].iter().map(names).enumerate() {

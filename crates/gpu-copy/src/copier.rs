@@ -131,7 +131,7 @@ impl CopierBuilder {
     }
 
     /// The most pinned memory to stage through, for each device. It is taken as needed. The default
-    /// is 64 MiB. Below 4 KiB none is used, and copies of pageable memory block.
+    /// is 64 MiB. Below 4 KiB none is used, and large copies of pageable memory block.
     pub fn ring_bytes(self, ring_bytes: usize) -> Self {
         Self { ring_bytes, ..self }
     }

@@ -1,5 +1,6 @@
 //! Reading files into memory of any kind.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
@@ -11,14 +12,19 @@ use gpu_core::sys::Address;
 use crate::ends::{Input, Output};
 use crate::queue::Move;
 use crate::route::{Link, Route};
-use crate::staging::Chunk;
+use crate::staging::{Chunk, Store, memcpy};
 use crate::transfer::Progress;
 use crate::{Copier, Destination, Error, Result, Transfer};
 
 /// How much is read into host memory between two reports of progress.
 const STEP: usize = 32 << 20;
 
-/// Fills `to` with the bytes of `file` from `offset` on. Several threads read straight into the
+thread_local! {
+    /// Holds one piece, which is at most 256 KiB.
+    static BOUNCE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+/// Fills `to` with the bytes of `file` from `offset` on. Several threads fill the
 /// staging ring, while earlier bytes are on their way to the device.
 ///
 /// `progress` is called on this thread with the number of bytes read so far, the last time with all
@@ -81,8 +87,8 @@ impl Copier {
         let read = |mut piece: Chunk| {
             while piece.bytes > 0 {
                 let at = offset + piece.offset as u64;
-                // SAFETY: the piece is part of the destination or of a lease, and this thread's
-                // alone. Both are initialised: a destination is `Pod`, and leases are zeroed or pinned.
+                // SAFETY: the piece is part of the destination or of a `Vec`, and this thread's
+                // alone. Both are initialised.
                 let into = unsafe {
                     std::slice::from_raw_parts_mut(piece.address as *mut u8, piece.bytes)
                 };
@@ -108,7 +114,19 @@ impl Copier {
             }
             return Ok(Progress::Done);
         }
-        queue.stage_up(bytes, &read, &mut |chunk, _| {
+        // The system writes through the cache, from where a device fetches slowly. So it gets a
+        // small buffer that stays there, and the ring is written around the cache.
+        let stage = |piece: Chunk| {
+            let mut buffer = BOUNCE.try_with(Cell::take).unwrap_or_default();
+            buffer.resize(buffer.len().max(piece.bytes), 0);
+            let address = buffer.as_mut_ptr() as Address;
+            read(Chunk { address, ..piece })?;
+            // SAFETY: the piece is within its lease, and no longer than the buffer.
+            unsafe { memcpy(piece.address, address, piece.bytes, Store::Streaming) };
+            let _ = BOUNCE.try_with(|kept| kept.set(buffer));
+            Ok(())
+        };
+        queue.stage_up(bytes, &stage, &mut |chunk, _| {
             // The report comes first: if it panics, nothing is queued on the lease.
             report(chunk.offset + chunk.bytes);
             // SAFETY: the chunk is within its lease, and as far into the linked destination.

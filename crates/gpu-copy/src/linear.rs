@@ -12,8 +12,12 @@ use crate::staging::{Chunk, Crew, Store, memcpy};
 use crate::transfer::Progress;
 use crate::{Copier, Destination, Error, OnHost, Result, Source, Transfer};
 
-/// Up to here the driver's own handling of pageable memory is as fast as staging.
-const SMALL: usize = 64 << 10;
+/// Up to these sizes the driver's own handling of pageable memory is quicker than staging.
+const SMALL_UP: usize = 256 << 10;
+const SMALL_DOWN: usize = 8 << 10;
+
+/// Up to here a second copy on the host costs far less than waiting for the device would.
+const TINY: usize = 16 << 10;
 
 /// Copies `from` to `to`, which must be as long, in the order of `stream`.
 ///
@@ -148,6 +152,18 @@ impl Queue<'_> {
     /// `one` must lie within the ends of a link with this route.
     pub(crate) unsafe fn linear(&self, route: &Route, one: Move) -> Result<Progress> {
         let (total, store) = (one.len(), Store::for_total(one.len()));
+        if *route == Route::Up
+            && total <= TINY
+            && let Some(mut lease) = self.ring.try_lease_ordinary(total, self.stream)?
+        {
+            let from = lease.address();
+            lease.on_host(true);
+            // SAFETY: as the caller promises. The lease is as long as the move, and outlasts its work.
+            unsafe {
+                memcpy(from, one.from, total, Store::Cached);
+                return lease.queue(|| self.copy(Move { from, ..one }));
+            }
+        }
         let offset = |chunk: Chunk| chunk.offset as Address;
         // SAFETY: as the caller promises. Chunks and pieces lie within `total` and within their
         // lease, and the pipeline ends all use of pageable memory before it returns.
@@ -160,7 +176,12 @@ impl Queue<'_> {
                 Route::Up => self.stage_up(
                     total,
                     &|piece| {
-                        memcpy(piece.address, one.from + offset(piece), piece.bytes, store);
+                        memcpy(
+                            piece.address,
+                            one.from + offset(piece),
+                            piece.bytes,
+                            Store::Streaming,
+                        );
                         Ok(())
                     },
                     &mut |chunk, _| {
@@ -190,8 +211,8 @@ impl Queue<'_> {
     fn goes_direct(&self, route: &Route, bytes: usize) -> Result<bool> {
         let properties = self.device().properties();
         Ok(match route {
-            Route::Up if bytes <= SMALL => self.stream.is_idle()?,
-            Route::Down if bytes <= SMALL => true,
+            Route::Up if bytes <= SMALL_UP => self.stream.is_idle()?,
+            Route::Down if bytes <= SMALL_DOWN => true,
             _ => properties.integrated || properties.host_page_tables,
         })
     }

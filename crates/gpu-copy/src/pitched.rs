@@ -157,7 +157,7 @@ impl Queue<'_> {
             Pitched { address: from, pitch: from_pitch },
         );
         let (block, total) = (Block { to, from, width, count }, width * count);
-        let store = Store::for_total(total);
+        let store = if route == Route::Up { Store::Streaming } else { Store::for_total(total) };
         let on_host = |piece, place: fn(Block, Pitched) -> Block| {
             for one in block.within(piece).flat_map(|(rows, staged)| place(rows, staged).moves()) {
                 // SAFETY: each end is within the link's, or within the piece's lease.

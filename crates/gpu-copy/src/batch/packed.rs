@@ -54,11 +54,10 @@ impl<'a> Packed<'a> {
     ///
     /// As [`Queue::many`], for the route of the same name.
     pub(super) unsafe fn up(&self, queue: &Queue<'_>) -> Result<Progress> {
-        let store = Store::for_total(self.total);
         let fill = |piece| {
             for (one, staged) in self.within(piece) {
                 // SAFETY: as the caller promises, and `staged` is within the piece's lease.
-                unsafe { memcpy(staged, one.from, one.len(), store) };
+                unsafe { memcpy(staged, one.from, one.len(), Store::Streaming) };
             }
             Ok(())
         };

@@ -7,14 +7,15 @@ use gpu_core::sys::Address;
 pub(crate) enum Store {
     /// Through the cache, for bytes that this core may soon read.
     Cached,
-    /// Around it, which saves reading each line of the destination before overwriting it.
+    /// Around it. That saves reading each line before overwriting it, and a device fetches a line
+    /// from memory about three times as fast as from a core's cache, so staging is always filled so.
     Streaming,
 }
 
 impl Store {
-    /// The better way for the pieces of a transfer of `total` bytes.
+    /// The better way to write ordinary memory in a transfer of `total` bytes.
     pub(crate) fn for_total(total: usize) -> Self {
-        if total >= 8 << 20 { Self::Streaming } else { Self::Cached }
+        if total >= 32 << 20 { Self::Streaming } else { Self::Cached }
     }
 }
 

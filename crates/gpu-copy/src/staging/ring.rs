@@ -2,8 +2,11 @@
 //!
 //! It comes in *segments*. Each is in one call's hands or waits here with the event after its last
 //! use. A stream's small uses share a segment, so thousands can be queued without blocking.
+//!
+//! A few segments of ordinary memory serve tiny uploads, which the driver sends faster from there.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -19,6 +22,9 @@ use crate::{Error, Result};
 
 const ALIGN: usize = 256;
 
+const ORDINARY_BYTES: usize = 64 << 10;
+const ORDINARY_SEGMENTS: usize = 16;
+
 /// How long a call waits for segments that other streams hold. They may be stalled for good, and
 /// perhaps until this very call returns.
 const PATIENCE: Duration = Duration::from_millis(2);
@@ -27,11 +33,25 @@ const PATIENCE: Duration = Duration::from_millis(2);
 pub(crate) struct Ring {
     device: Device,
     events: EventPool,
-    segment_bytes: usize,
-    most_segments: usize,
-    state: Mutex<State>,
+    pinned: Shelf,
+    ordinary: Shelf,
     /// Here because each launch reads a segment, so the ring's drop has waited for them all.
     pub(crate) gather: Gather,
+}
+
+/// Segments of one size and kind.
+#[derive(Debug)]
+struct Shelf {
+    segment_bytes: usize,
+    most_segments: usize,
+    pinned: bool,
+    state: Mutex<State>,
+}
+
+impl Shelf {
+    fn new(segment_bytes: usize, most_segments: usize, pinned: bool) -> Self {
+        Self { segment_bytes, most_segments, pinned, state: Mutex::default() }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -48,6 +68,8 @@ struct Segment {
     used: usize,
     /// That stream's id, and the point after its uses.
     last: Option<(u64, Arc<Event>)>,
+    /// The memory, unless it is pinned.
+    ordinary: Vec<u8>,
 }
 
 impl Segment {
@@ -65,9 +87,8 @@ impl Ring {
         let segment_bytes = (bytes / 16 / 4096 * 4096).clamp(4096, 4 << 20);
         Self {
             events: EventPool::new(&device),
-            segment_bytes,
-            most_segments: bytes / segment_bytes,
-            state: Mutex::default(),
+            pinned: Shelf::new(segment_bytes, bytes / segment_bytes, true),
+            ordinary: Shelf::new(ORDINARY_BYTES, ORDINARY_SEGMENTS, false),
             gather: Gather::new(&device),
             device,
         }
@@ -79,16 +100,16 @@ impl Ring {
 
     /// The longest lease.
     pub(crate) fn segment_bytes(&self) -> usize {
-        self.segment_bytes
+        self.pinned.segment_bytes
     }
 
     /// How many leases one call may have at a time, leaving some to other threads.
     pub(crate) fn fair_share(&self) -> usize {
-        (self.most_segments / 2).max(1)
+        (self.pinned.most_segments / 2).max(1)
     }
 
     pub(crate) fn held(&self) -> usize {
-        lock(&self.state).made * self.segment_bytes
+        lock(&self.pinned.state).made * self.pinned.segment_bytes
     }
 
     /// An event at the present end of `stream`.
@@ -104,8 +125,16 @@ impl Ring {
         bytes: usize,
         stream: &'a Stream,
     ) -> Result<Option<Lease<'a>>> {
-        let id = self.id(stream)?;
-        Ok(self.take(bytes, id)?.map(|segment| self.lend(segment, bytes, stream, id)))
+        self.lend(&self.pinned, bytes, stream, self.id(stream)?)
+    }
+
+    /// The same of ordinary memory, up to 64 KiB.
+    pub(crate) fn try_lease_ordinary<'a>(
+        &'a self,
+        bytes: usize,
+        stream: &'a Stream,
+    ) -> Result<Option<Lease<'a>>> {
+        self.lend(&self.ordinary, bytes, stream, self.id(stream)?)
     }
 
     /// Pinned memory for work on `stream`. It waits for that stream's own earlier work if it must,
@@ -117,10 +146,10 @@ impl Ring {
     ) -> Result<Option<Lease<'a>>> {
         let (id, mut backoff) = (self.id(stream)?, Backoff::default());
         loop {
-            if let Some(segment) = self.take(bytes, id)? {
-                return Ok(Some(self.lend(segment, bytes, stream, id)));
+            if let Some(lease) = self.lend(&self.pinned, bytes, stream, id)? {
+                return Ok(Some(lease));
             }
-            let state = lock(&self.state);
+            let state = lock(&self.pinned.state);
             let own = state.resting.iter().find(|segment| segment.is_of(id));
             let (own, none) = (own.and_then(|segment| segment.last.clone()), state.made == 0);
             drop(state);
@@ -138,9 +167,7 @@ impl Ring {
             return Ok(lease);
         }
         tracing::debug!(bytes, "no pinned memory to stage through");
-        let mut spare = Vec::new();
-        spare.try_reserve_exact(bytes).map_err(|_| Error::HostOutOfMemory { bytes })?;
-        spare.resize(bytes, 0);
+        let mut spare = zeroed(bytes)?;
         let address = spare.as_mut_ptr() as Address;
         Ok(Lease { ring: self, stream, id: 0, address, bytes, segment: None, _spare: spare })
     }
@@ -152,20 +179,29 @@ impl Ring {
 
     fn lend<'a>(
         &'a self,
-        mut segment: Segment,
+        shelf: &'a Shelf,
         bytes: usize,
         stream: &'a Stream,
         id: u64,
-    ) -> Lease<'a> {
+    ) -> Result<Option<Lease<'a>>> {
+        let Some(mut segment) = self.take(shelf, bytes, id)? else { return Ok(None) };
         let address = segment.address + segment.used as Address;
         segment.used += bytes.next_multiple_of(ALIGN);
-        Lease { ring: self, stream, id, address, bytes, segment: Some(segment), _spare: Vec::new() }
+        Ok(Some(Lease {
+            ring: self,
+            stream,
+            id,
+            address,
+            bytes,
+            segment: Some((shelf, segment)),
+            _spare: Vec::new(),
+        }))
     }
 
     /// A segment with `bytes` free: one that `stream` has begun, a finished one, or a new one.
-    fn take(&self, bytes: usize, stream: u64) -> Result<Option<Segment>> {
-        let mut state = lock(&self.state);
-        let has_room = |s: &Segment| s.is_of(stream) && s.used + bytes <= self.segment_bytes;
+    fn take(&self, shelf: &Shelf, bytes: usize, stream: u64) -> Result<Option<Segment>> {
+        let mut state = lock(&shelf.state);
+        let has_room = |s: &Segment| s.is_of(stream) && s.used + bytes <= shelf.segment_bytes;
         if let Some(index) = state.resting.iter().rposition(has_room) {
             return Ok(state.resting.remove(index));
         }
@@ -179,21 +215,38 @@ impl Ring {
                 _ => return Ok(state.resting.remove(index).map(Segment::emptied)),
             }
         }
-        if state.made == self.most_segments {
+        if state.made == shelf.most_segments {
             return Ok(None);
+        }
+        if !shelf.pinned {
+            let mut ordinary = zeroed(shelf.segment_bytes)?;
+            state.made += 1;
+            return Ok(Some(Segment {
+                address: ordinary.as_mut_ptr() as Address,
+                used: 0,
+                last: None,
+                ordinary,
+            }));
         }
         // Counted first, so that the lock is not held through a slow call.
         state.made += 1;
         drop(state);
         let (driver, ordinal) = (self.device.driver()?, self.device.ordinal());
-        match driver.allocate(ordinal, MemoryKind::Pinned, self.segment_bytes) {
-            Ok(address) => Ok(Some(Segment { address, used: 0, last: None })),
+        match driver.allocate(ordinal, MemoryKind::Pinned, shelf.segment_bytes) {
+            Ok(address) => Ok(Some(Segment { address, used: 0, last: None, ordinary: Vec::new() })),
             Err(error) => {
-                lock(&self.state).made -= 1;
+                lock(&shelf.state).made -= 1;
                 if error.status == Status::OUT_OF_MEMORY { Ok(None) } else { Err(error.into()) }
             }
         }
     }
+}
+
+fn zeroed(bytes: usize) -> Result<Vec<u8>> {
+    let mut vec = Vec::new();
+    vec.try_reserve_exact(bytes).map_err(|_| Error::HostOutOfMemory { bytes })?;
+    vec.resize(bytes, 0);
+    Ok(vec)
 }
 
 impl Drop for Ring {
@@ -202,14 +255,20 @@ impl Drop for Ring {
             return;
         }
         let (device, mut idle) = (&self.device, true);
-        for Segment { address, last, .. } in lock(&self.state).resting.drain(..) {
+        let shelves =
+            [&self.pinned, &self.ordinary].map(|shelf| mem::take(&mut lock(&shelf.state).resting));
+        for Segment { address, last, ordinary, .. } in shelves.into_iter().flatten() {
             let free = || -> Result<()> {
                 last.iter().try_for_each(|(_, event)| event.synchronize())?;
+                if !ordinary.is_empty() {
+                    return Ok(());
+                }
                 // SAFETY: the segment is the ring's own, and its last use has run.
                 Ok(unsafe { device.driver()?.free(device.ordinal(), MemoryKind::Pinned, address) }?)
             };
             if let Err(error) = free().or_else(|_| free()) {
                 tracing::warn!(%error, "leaking staging memory");
+                mem::forget(ordinary);
                 idle = false;
             }
         }
@@ -228,14 +287,14 @@ pub(crate) struct Lease<'a> {
     address: Address,
     bytes: usize,
     /// With none, the memory is `_spare`'s.
-    segment: Option<Segment>,
+    segment: Option<(&'a Shelf, Segment)>,
     _spare: Vec<u8>,
 }
 
 impl Lease<'_> {
     /// Whether kernels can reach it.
     pub(crate) fn is_pinned(&self) -> bool {
-        self.segment.is_some()
+        self.segment.as_ref().is_some_and(|(shelf, _)| shelf.pinned)
     }
 
     pub(crate) fn address(&self) -> Address {
@@ -252,7 +311,7 @@ impl Lease<'_> {
     /// the memory is not reused before that work has run.
     pub(crate) fn queue(&mut self, enqueue: impl FnOnce() -> Result<()>) -> Result<Progress> {
         let queued = enqueue();
-        let Some(segment) = &mut self.segment else {
+        let Some((_, segment)) = &mut self.segment else {
             return queued.and(settle(self.stream)).map(|()| Progress::Done);
         };
         match self.ring.record(self.stream) {
@@ -270,8 +329,8 @@ impl Lease<'_> {
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        if let Some(segment) = self.segment.take() {
-            lock(&self.ring.state).resting.push_back(segment);
+        if let Some((shelf, segment)) = self.segment.take() {
+            lock(&shelf.state).resting.push_back(segment);
         }
     }
 }

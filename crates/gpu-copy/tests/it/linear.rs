@@ -33,7 +33,7 @@ on_both! {
 
     fn a_source_changed_after_the_call_does_not_change_what_arrives(rig) {
         let World { stream, memory, .. } = &World::new(rig)?;
-        for len in [1, 5000, 1_000_001] {
+        for len in [1, 5000, 16_384, 70_001, 1_000_001] {
             // Unstalled, this also takes the staging memory, which a stalled GPU may not give.
             let mut buffer = upload(memory, &noise(4 << 20, 0), stream)?;
             stream.synchronize()?;

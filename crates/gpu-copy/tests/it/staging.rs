@@ -8,7 +8,7 @@ use crate::world::{World, assert_same, noise, quick, small_ring};
 on_both! {
     fn a_stalled_stream_that_holds_the_whole_ring_holds_up_no_other(rig) {
         let (World { stream, memory, .. }, [stalled], copier) = (&World::new(rig)?, rig.streams(), small_ring());
-        let (first, second) = (noise(256 << 10, 1), noise(100_001, 2));
+        let (first, second) = (noise(256 << 10, 1), noise(300_001, 2));
         let (mut one, mut other) = (memory.alloc(first.len(), &stalled)?, memory.alloc(second.len(), stream)?);
         // On a GPU, the ring must be whole before the stall.
         while rig.sim().is_none() && copier.staging_bytes(rig.device())? < first.len() {
@@ -84,13 +84,13 @@ fn small_copies_and_machines_with_fast_pageable_memory_go_direct() {
 #[test]
 fn the_ring_is_reused_by_every_handle_to_a_device() {
     Rig::on_sim(quick(), |rig| {
-        let (sim, bytes) = (rig.sim().unwrap(), noise(200_000, 4));
+        let (sim, bytes) = (rig.sim().unwrap(), noise(300_000, 4));
         for _ in 0..30 {
             let device = Device::with_driver(sim.clone(), 0)?;
             let stream = device.stream()?;
             upload(&*Heap::new(&device)?, &bytes, &stream)?.free()?;
         }
-        assert_eq!(sim.calls_to("allocate"), 1);
+        assert_eq!(sim.calls_to("allocate"), 2, "one segment for each chunk");
         Ok(())
     });
 }
