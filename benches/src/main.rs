@@ -11,7 +11,9 @@ mod harness;
 mod live_blocks;
 mod micro;
 mod nccl;
+mod program;
 mod raw;
+mod torch;
 mod traces;
 
 use std::path::PathBuf;
@@ -30,6 +32,7 @@ const GROUPS: &[Group] = &[
     copy::GROUP,
     context::GROUP,
     nccl::GROUP,
+    torch::GROUP,
 ];
 
 /// Runs the side-by-side benchmarks on GPU 0

@@ -1,19 +1,18 @@
 //! The heap against the driver's pool on each trace, as `gpurt replay` measures them.
 
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
 use crate::harness::{Group, Rows};
+use crate::program::{bundle, json_from};
 
 pub(crate) const GROUP: Group = Group { prefixes: &["alloc/time/", "alloc/held/"], run };
 
 fn run(rows: &mut Rows) -> Result<()> {
-    let bundle = env::var_os("GPURT_BUNDLE").map(PathBuf::from);
-    let bundle = bundle.context("GPURT_BUNDLE is not set: use `cargo xtask bench-gpu`")?;
+    let bundle = bundle()?;
     let entries = fs::read_dir(bundle.join("share/traces"))?;
     let mut traces = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     traces.sort();
@@ -36,11 +35,7 @@ fn replay(rows: &mut Rows, gpurt: &Path, trace: &Path, name: &str) -> Result<()>
         return Ok(());
     }
     let options = ["--json", "--backend=cuda", "--allocator=heap,driver-pool"];
-    let output = Command::new(gpurt).arg("replay").arg(trace).args(options).output()?;
-    let errors = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "gpurt failed ({}): {}", output.status, errors.trim());
-
-    let results: Value = serde_json::from_slice(&output.stdout)?;
+    let results = json_from(Command::new(gpurt).arg("replay").arg(trace).args(options))?;
     let number = |index: usize, key| {
         results[index][key].as_f64().with_context(|| format!("gpurt gave no {key}"))
     };

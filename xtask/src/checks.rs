@@ -20,6 +20,7 @@ pub(crate) enum Step {
     Tests,
     Loom,
     Python,
+    Pip,
     Bindings,
 }
 
@@ -48,6 +49,7 @@ fn run_step(workspace: &Workspace, step: Step) -> Result<()> {
         Step::Tests => run(on_all("test").arg("--no-fail-fast")),
         Step::Loom => loom(workspace),
         Step::Python => python(workspace),
+        Step::Pip => python_packages(workspace),
         Step::Bindings => crate::bindgen::step(workspace),
     }
 }
@@ -78,14 +80,30 @@ fn python(workspace: &Workspace) -> Result<()> {
         ("mypy", "--ignore-missing-imports --disallow-untyped-defs --cache-dir=target/mypy"),
     ];
     for (linter, words) in linters {
-        // A machine with only Rust can still run the rest; CI may not skip anything.
-        if env::var_os("CI").is_none() && Command::new(linter).arg("--version").output().is_err() {
+        if may_skip(linter) {
             eprintln!("skipped {linter}: it is not installed (.ci/run installs it)");
             continue;
         }
         run(Command::new(linter).current_dir(&workspace.root).args(words.split(' ')).args(&files))?;
     }
     Ok(())
+}
+
+/// Installs each Python package with pip, and runs its tests on the simulator.
+fn python_packages(workspace: &Workspace) -> Result<()> {
+    let scripts = workspace.packages.iter().map(|package| package.folder.join("tests/python.sh"));
+    for script in scripts.filter(|script| script.exists()) {
+        match ["python3", "c++"].into_iter().find(|tool| may_skip(tool)) {
+            Some(tool) => eprintln!("skipped {}: {tool} is not installed", script.display()),
+            None => run(Command::new(script).env("CARGO_TARGET_DIR", &workspace.target))?,
+        }
+    }
+    Ok(())
+}
+
+/// A machine with only Rust can still run the other checks; CI may not skip anything.
+fn may_skip(tool: &str) -> bool {
+    env::var_os("CI").is_none() && Command::new(tool).arg("--version").output().is_err()
 }
 
 fn find_python(folder: &Path, found: &mut Vec<PathBuf>) {

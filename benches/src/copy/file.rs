@@ -1,9 +1,8 @@
 //! A safetensors file of 2 GiB in the page cache, against that format's Python loader.
 
-use std::env;
 use std::fs::File;
 use std::io::{Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
@@ -71,10 +70,7 @@ fn load(Bench { stream, memory, .. }: &Bench, path: &Path) -> Result<Vec<Buffer<
 }
 
 fn python(path: &Path) -> Result<Vec<f64>> {
-    let bundle = env::var_os("GPURT_BUNDLE").map(PathBuf::from);
-    let script = bundle
-        .context("GPURT_BUNDLE is not set: use `cargo xtask bench-gpu`")?
-        .join("share/load_safetensors.py");
+    let script = crate::program::bundle()?.join("share/load_safetensors.py");
     let output = Command::new("python3").arg(script).arg(path).arg(LOADS.to_string()).output();
     let output = output.context("cannot start python3")?;
     let errors = String::from_utf8_lossy(&output.stderr);

@@ -67,7 +67,8 @@ extern "C" {
 
 /**
  * Allocates `size` bytes on `device`, aligned to 256, for use in the order of `stream`. Returns null
- * on failure, and for a size of 0, which is no failure.
+ * on failure, and for a size of 0, which is no failure. A stream that is capturing a graph is
+ * refused, and its capture spoiled.
  *
  * # Safety
  *

@@ -1,10 +1,11 @@
 //! Turning errors and panics into statuses and messages.
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use gpu_alloc::Error;
+use gpu_sys::Status;
 
 use crate::{
     GPURT_FAILED, GPURT_INVALID_ARGUMENT, GPURT_OK, GPURT_OUT_OF_MEMORY, GPURT_UNKNOWN_POINTER,
@@ -14,6 +15,19 @@ use crate::{
 pub(crate) enum Failure {
     #[error(transparent)]
     Runtime(#[from] Error),
+    #[error("gpurt cannot allocate or trim during a CUDA graph capture: do so before it begins")]
+    Capturing,
+    #[error(
+        "CUDA graphs and memory pools do not work under gpurt.torch: turn them off, or keep \
+         PyTorch's allocator"
+    )]
+    PrivatePool,
+    #[error("gpurt.torch takes no memory fraction: set GPURT_MEMORY_LIMIT, such as to 8GiB")]
+    Fraction,
+    #[error("cannot open PyTorch's library {0}")]
+    Library(Box<str>),
+    #[error("this build of PyTorch is not supported: it lacks the symbol {0}")]
+    Symbol(Box<str>),
     #[error("there is no device {0}")]
     NoDevice(c_int),
     #[error("`{0}` is null")]
@@ -23,6 +37,9 @@ pub(crate) enum Failure {
     #[error("a bug in gpurt was caught; standard error has its message")]
     Panic,
 }
+
+const IN_CAPTURE: [Status; 2] =
+    [Status::STREAM_CAPTURE_UNSUPPORTED, Status::STREAM_CAPTURE_INVALIDATED];
 
 impl Failure {
     fn status(&self) -> c_int {
@@ -34,10 +51,24 @@ impl Failure {
             )
             | Self::NoDevice(_)
             | Self::Null(_)
+            | Self::Capturing
+            | Self::PrivatePool
+            | Self::Fraction
             | Self::PathEncoding => GPURT_INVALID_ARGUMENT,
-            Self::Runtime(_) | Self::Panic => GPURT_FAILED,
+            Self::Runtime(_) | Self::Library(_) | Self::Symbol(_) | Self::Panic => GPURT_FAILED,
         }
     }
+}
+
+/// # Safety
+///
+/// `path` must be null or a terminated string that outlives the result.
+pub(crate) unsafe fn utf8_path<'a>(path: *const c_char) -> Result<&'a str, Failure> {
+    if path.is_null() {
+        return Err(Failure::Null("path"));
+    }
+    // SAFETY: as the caller promises.
+    unsafe { CStr::from_ptr(path) }.to_str().map_err(|_| Failure::PathEncoding)
 }
 
 thread_local! {
@@ -59,14 +90,22 @@ pub(crate) fn status(call: impl FnOnce() -> Result<(), Failure>) -> c_int {
 #[cold]
 #[inline(never)]
 fn remember(failure: Failure) -> c_int {
+    let failure = match failure {
+        // The driver gives no id for a capturing stream, so refusing one costs the warm path nothing.
+        Failure::Runtime(Error::Driver(error)) if IN_CAPTURE.contains(&error.status) => {
+            Failure::Capturing
+        }
+        other => other,
+    };
     let message = CString::new(failure.to_string().replace('\0', " ")).unwrap_or_default();
     let _ = LAST.try_with(|last| last.replace(Some((failure.status(), message))));
     failure.status()
 }
 
-pub(crate) fn last_message() -> *const c_char {
-    let message = LAST.try_with(|last| last.borrow().as_ref().map(|(_, message)| message.as_ptr()));
-    message.ok().flatten().unwrap_or(std::ptr::null())
+/// The status and message of this thread's last failure.
+pub(crate) fn last() -> Option<(c_int, *const c_char)> {
+    let view = |(status, message): &(c_int, CString)| (*status, message.as_ptr());
+    LAST.try_with(|last| last.borrow().as_ref().map(view)).ok().flatten()
 }
 
 pub(crate) fn take_last_status() -> c_int {
@@ -80,7 +119,7 @@ mod tests {
     #[test]
     fn a_panic_becomes_a_status() {
         assert_eq!(status(|| panic!("on purpose")), GPURT_FAILED);
-        assert!(!last_message().is_null());
+        assert!(last().is_some());
         assert_eq!((take_last_status(), take_last_status()), (GPURT_FAILED, GPURT_OK));
     }
 }

@@ -2,10 +2,10 @@
 
 use std::ffi::c_int;
 use std::io::Write;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use gpu_alloc::{Device, Error, Heap, RawHeap};
+use gpu_alloc::{Device, Error, Heap, RawHeap, RawStream, allow_peer_access};
 
 use crate::GpurtStatistics;
 use crate::failure::Failure;
@@ -37,6 +37,11 @@ pub(crate) fn heap(device: c_int) -> Result<&'static DeviceHeap, Failure> {
     }
 }
 
+/// The heaps made so far.
+pub(crate) fn existing() -> impl Iterator<Item = &'static DeviceHeap> {
+    HEAPS.iter().filter_map(|slot| slot.get().map(Box::as_ref))
+}
+
 #[cold]
 fn create(number: c_int) -> Result<&'static DeviceHeap, Failure> {
     let slot = HEAPS.get(number as usize).ok_or(Failure::NoDevice(number))?;
@@ -46,12 +51,46 @@ fn create(number: c_int) -> Result<&'static DeviceHeap, Failure> {
     };
     // A heap that loses the race to another thread's has no memory yet, and just goes.
     let heap = Heap::new(&device)?;
+    // One at a time, so that of any two heaps the later one sees the earlier.
+    static CREATING: Mutex<()> = Mutex::new(());
+    let _turn = CREATING.lock().unwrap_or_else(PoisonError::into_inner);
     Ok(slot.get_or_init(|| {
+        for other in existing() {
+            open_to_peer(&device, other.heap.device());
+            open_to_peer(other.heap.device(), &device);
+        }
         Box::new(DeviceHeap { raw: RawHeap::new(&heap), heap, bad_frees: AtomicU64::new(0) })
     }))
 }
 
+/// Callers turn on the driver's peer access and expect it to cover their blocks, but it leaves out
+/// mapped pages. A failure must not cost them the device, since most never cross to another.
+fn open_to_peer(user: &Device, owner: &Device) {
+    match allow_peer_access(user, owner) {
+        Ok(()) | Err(Error::Unsupported { .. }) => {}
+        Err(error) => {
+            let (user, owner) = (user.ordinal(), owner.ordinal());
+            let _ = writeln!(
+                std::io::stderr(),
+                "gpurt: device {user} cannot reach the heap of device {owner}: {error}"
+            );
+        }
+    }
+}
+
 impl DeviceHeap {
+    /// # Safety
+    ///
+    /// `stream` must be a live stream of the heap's device, or a default stream's handle.
+    #[inline]
+    pub(crate) unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool, Error> {
+        let device = self.heap.device();
+        // SAFETY: as the caller promises.
+        let ask = || Ok(unsafe { device.driver()?.stream_is_capturing(device.ordinal(), stream) }?);
+        // The legacy stream cannot capture.
+        if stream <= RawStream::LEGACY { Ok(false) } else { ask() }
+    }
+
     /// A free returns nothing, so few callers would ever learn of a bad one otherwise.
     #[cold]
     pub(crate) fn note_bad_free(&self, error: &Error) {

@@ -4,14 +4,18 @@
 //! gets one heap at its first use, which lasts as long as the process. Every function may be called
 //! from any thread, and none unwinds. A failure gives null or a nonzero status, and leaves a message
 //! for [`gpurt_last_error`].
+//!
+//! The Python package `gpurt`, in `python/`, puts PyTorch and CuPy on this library.
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod failure;
 mod heaps;
+/// cbindgen:ignore
+mod torch;
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
-use failure::{Failure, guarded, status};
+use failure::{Failure, guarded, status, utf8_path};
 use gpu_alloc::{Address, RawStream};
 use heaps::heap;
 pub use heaps::use_devices;
@@ -47,12 +51,15 @@ pub struct GpurtStatistics {
 }
 
 /// Allocates `size` bytes on `device`, aligned to 256, for use in the order of `stream`. Returns null
-/// on failure, and for a size of 0, which is no failure.
+/// on failure, and for a size of 0, which is no failure. A stream that is capturing a graph is
+/// refused, and its capture spoiled.
 ///
 /// # Safety
 ///
 /// `stream` must be a live stream of the device's primary context, or a default stream's handle.
 #[unsafe(no_mangle)]
+// With a second copy in the PyTorch hook, the heap's warm path would be inlined into neither.
+#[inline(never)]
 pub unsafe extern "C" fn gpurt_alloc(
     size: usize,
     device: c_int,
@@ -172,11 +179,8 @@ pub unsafe extern "C" fn gpurt_statistics(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpurt_save_snapshot(device: c_int, path: *const c_char) -> c_int {
     status(|| {
-        if path.is_null() {
-            return Err(Failure::Null("path"));
-        }
         // SAFETY: the caller vouches for the string.
-        let path = unsafe { CStr::from_ptr(path) }.to_str().map_err(|_| Failure::PathEncoding)?;
+        let path = unsafe { utf8_path(path) }?;
         Ok(heap(device)?.heap.snapshot()?.save(path)?)
     })
 }
@@ -185,7 +189,7 @@ pub unsafe extern "C" fn gpurt_save_snapshot(device: c_int, path: *const c_char)
 /// `gpurt_take_last_status`. It stays valid until this thread's next failure or call of that.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurt_last_error() -> *const c_char {
-    failure::last_message()
+    failure::last().map_or(std::ptr::null(), |(_, message)| message)
 }
 
 /// The status of this thread's last failure, or `GPURT_OK`. The failure is then forgotten.

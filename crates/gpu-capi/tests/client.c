@@ -51,6 +51,24 @@ int main(void) {
   for (size_t at = 0; at < (size_t)SIZE * ROUNDS; at++) CHECK(host[at] == (unsigned char)(at / SIZE));
   CHECK(gpurt_take_last_status() == GPURT_OK);
 
+  // During a capture a free works, and an allocation is refused though a block is ready for it.
+  cudaStream_t capturing;
+  cudaGraph_t graph;
+  CHECK(!cudaStreamCreateWithFlags(&capturing, cudaStreamNonBlocking));
+  for (int mode = cudaStreamCaptureModeGlobal; mode <= cudaStreamCaptureModeRelaxed; mode++) {
+    void* earlier = gpurt_alloc(SIZE, 0, capturing);
+    CHECK(earlier && !cudaStreamBeginCapture(capturing, mode));
+    gpurt_free(earlier, SIZE, 0, capturing);
+    CHECK(!cudaStreamEndCapture(capturing, &graph) && !cudaGraphDestroy(graph));
+    CHECK(gpurt_take_last_status() == GPURT_OK && statistics().live == 0);
+    CHECK(!cudaStreamBeginCapture(capturing, mode));
+    for (int again = 0; again < 2; again++) {
+      CHECK(!gpurt_alloc(SIZE, 0, capturing) && strstr(gpurt_last_error(), "graph capture"));
+      CHECK(gpurt_take_last_status() == GPURT_INVALID_ARGUMENT);
+    }
+    CHECK(cudaStreamEndCapture(capturing, &graph) == cudaErrorStreamCaptureInvalidated);
+  }
+
   CHECK(!gpurt_alloc((size_t)1 << 42, 0, NULL) && strstr(gpurt_last_error(), "4.00 TiB requested"));
   CHECK(gpurt_take_last_status() == GPURT_OUT_OF_MEMORY);
   gpurt_free(ballast, BALLAST, 0, NULL);

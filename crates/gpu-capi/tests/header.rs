@@ -5,15 +5,16 @@ use std::path::Path;
 #[test]
 fn the_header_is_current() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let mut config = cbindgen::Config::default();
-    config.language = cbindgen::Language::C;
-    config.header =
-        Some("/* The gpurt heap. Generated from src/lib.rs by tests/header.rs. */".into());
-    config.include_guard = Some("GPURT_H".into());
-    config.no_includes = true;
-    config.sys_includes = vec!["stddef.h".into(), "stdint.h".into()];
-    config.cpp_compat = true;
-    config.usize_is_size_t = true;
+    let config = cbindgen::Config {
+        language: cbindgen::Language::C,
+        header: Some("/* The gpurt heap. Generated from src/lib.rs by tests/header.rs. */".into()),
+        include_guard: Some("GPURT_H".into()),
+        no_includes: true,
+        sys_includes: vec!["stddef.h".into(), "stdint.h".into()],
+        cpp_compat: true,
+        usize_is_size_t: true,
+        ..Default::default()
+    };
     let builder = cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs"));
     let mut generated = Vec::new();
     builder.generate().unwrap().write(&mut generated);

@@ -89,7 +89,9 @@ unsafe impl Driver for Sim {
     }
 
     unsafe fn stream_id(&self, device: u32, stream: RawStream) -> DriverResult<u64> {
-        self.on_stream(Call::StreamId, device, stream, |_, stream| Ok(stream.number))
+        self.on_stream(Call::StreamId, device, stream, |s, id| {
+            s.graphs.forbid(id).map(|()| id.number)
+        })
     }
 
     unsafe fn stream_query(&self, device: u32, stream: RawStream) -> DriverResult<bool> {

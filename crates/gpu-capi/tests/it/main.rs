@@ -6,12 +6,13 @@ use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
 use std::sync::{Arc, LazyLock};
 
-use gpu_alloc::{Device, Stream};
+use gpu_alloc::{Device, Stream, has_peer_access};
 use gpu_capi::*;
+use gpu_sys::Driver;
 use gpu_testkit::Sim;
 
 static SIM: LazyLock<Arc<Sim>> = LazyLock::new(|| {
-    let sim = Sim::builder().devices(5).memory(1 << 30).build();
+    let sim = Sim::builder().devices(8).memory(1 << 30).build();
     assert!(use_devices(Device::list(sim.clone(), (0, 0)).unwrap()));
     sim
 });
@@ -110,4 +111,30 @@ fn a_snapshot_is_saved_or_the_path_is_named() {
     assert!(std::fs::read(folder.path().join("heap.pickle")).unwrap().starts_with(b"\x80\x04"));
     assert_eq!(save("missing/heap.pickle"), GPURT_FAILED);
     assert!(failure().1.contains("missing/heap.pickle"));
+}
+
+#[test]
+fn a_capturing_stream_may_free_but_not_allocate() {
+    let (stream, raw) = stream(5);
+    let block = unsafe { gpurt_alloc(4096, 5, raw) };
+    unsafe { SIM.capture_begin(5, stream.raw()) }.unwrap();
+    unsafe { gpurt_free(block, 4096, 5, raw) };
+    assert_eq!(gpurt_take_last_status(), GPURT_OK);
+    for _ in 0..2 {
+        assert!(unsafe { gpurt_alloc(4096, 5, raw) }.is_null());
+        let (status, message) = failure();
+        assert!(status == GPURT_INVALID_ARGUMENT && message.contains("graph capture"), "{message}");
+    }
+    assert!(unsafe { SIM.capture_end(5, stream.raw()) }.is_err());
+    assert_eq!(unsafe { gpurt_alloc(4096, 5, raw) }, block);
+}
+
+#[test]
+fn the_heaps_of_two_devices_are_open_to_each_other() {
+    let [(first, _), (second, _)] = [6, 7].map(stream);
+    statistics(6);
+    assert!(!has_peer_access(second.device(), first.device()));
+    statistics(7);
+    assert!(has_peer_access(second.device(), first.device()));
+    assert!(has_peer_access(first.device(), second.device()));
 }

@@ -1,0 +1,24 @@
+"""A lean GPU memory allocator for PyTorch and CuPy.
+
+Call `gpurt.torch.install()` or `gpurt.cupy.install()` at the start of the program. The two share
+one heap on each device.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ._heap import Statistics, save_snapshot, statistics, trim
+from ._library import Error
+
+__all__ = ["Error", "Statistics", "save_snapshot", "statistics", "trim"]
+
+if TYPE_CHECKING:
+    from . import cupy as cupy
+    from . import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        # Each imports its framework, which may be absent.
+        if name in ("cupy", "torch"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,64 @@
+"""Loading the C library, and turning its failures into exceptions."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from typing import Any
+
+OUT_OF_MEMORY = 1
+
+_FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
+    "gpurt_alloc": (c_void_p, [c_size_t, c_int, c_void_p]),
+    "gpurt_free": (None, [c_void_p, c_size_t, c_int, c_void_p]),
+    "gpurt_attach_stream": (c_int, [c_int, c_void_p]),
+    "gpurt_trim": (c_int, [c_int]),
+    "gpurt_statistics": (c_int, [c_int, c_void_p, c_size_t]),
+    "gpurt_save_snapshot": (c_int, [c_int, c_char_p]),
+    "gpurt_last_error": (c_char_p, []),
+    "gpurt_take_last_status": (c_int, []),
+    "gpurt_torch_prepare": (c_int, [c_char_p]),
+}
+
+
+class Error(RuntimeError):
+    """A call failed or was refused. The message says why."""
+
+    __module__ = "gpurt"
+
+
+@functools.cache
+def path() -> str:
+    """The library's file."""
+    if chosen := os.environ.get("GPURT_LIBRARY"):
+        return os.path.abspath(chosen)
+    built = importlib.util.find_spec("gpurt._native")
+    if built is None or built.origin is None:
+        raise Error("gpurt's library is not built: install with pip, or set GPURT_LIBRARY")
+    return built.origin
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """The library. Loading it does not start CUDA."""
+    try:
+        library = ctypes.CDLL(path())
+        for name, (result, arguments) in _FUNCTIONS.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        raise Error(f"cannot use {path()} as gpurt's library: {error}") from error
+    return library
+
+
+def take_failure() -> tuple[int, str]:
+    """The status and message of this thread's last failure."""
+    message = load().gpurt_last_error() or b""
+    return load().gpurt_take_last_status(), message.decode()
+
+
+def check(status: int) -> None:
+    """Raises the failure that a call's status stands for."""
+    if status != 0:
+        raise Error(take_failure()[1])

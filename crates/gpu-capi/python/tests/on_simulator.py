@@ -1,0 +1,172 @@
+"""The package on simulated devices, with stand-ins for PyTorch and CuPy. `tests/python.sh` runs it."""
+
+import ctypes
+import gc
+import importlib
+import os
+import pathlib
+import pickle
+import sys
+import tempfile
+import unittest
+from ctypes import c_char_p, c_size_t, c_void_p
+from typing import Any
+from unittest import mock
+
+import gpurt
+
+MIB = 1 << 20
+LIBRARY = ctypes.CDLL(os.environ["GPURT_LIBRARY"])
+STAND_IN = os.environ["TORCH_STAND_IN"]
+
+streams = (c_size_t * 3)()
+assert LIBRARY.gpurt_simulate(streams) == 0
+FIRST, SECOND, CAPTURING = streams
+
+call = ctypes.CDLL(STAND_IN).call
+call.restype, call.argtypes = c_char_p, [c_void_p, c_size_t, c_size_t, c_size_t]
+
+
+def plug_in(name: str, framework: mock.MagicMock) -> Any:
+    """A fresh `gpurt.NAME` over a stand-in for its framework."""
+    with mock.patch.dict(sys.modules, {name: framework}):
+        return importlib.import_module(f"gpurt.{name}")
+
+
+class Case(unittest.TestCase):
+    def tearDown(self) -> None:
+        gpurt._heap.current_device.clear()
+        gpurt.trim(1)
+        after = gpurt.statistics(1)
+        self.assertEqual((after.held, after.blocks, after.bad_frees), (0, 0, 0))
+
+
+class Heap(Case):
+    def test_a_wrong_device_is_named(self) -> None:
+        for device in (-1, 2, 1 << 32):
+            with self.assertRaisesRegex(gpurt.Error, f"no device {device}"):
+                gpurt.statistics(device)
+        text: Any = "cuda:0"
+        with self.assertRaisesRegex(TypeError, "by its number"):
+            gpurt.trim(text)
+
+    def test_a_snapshot_is_saved_or_the_path_is_named(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            path = pathlib.Path(folder, "heap.pickle")
+            gpurt.save_snapshot(path)
+            self.assertEqual(pickle.loads(path.read_bytes())["segments"], [])
+            with self.assertRaisesRegex(gpurt.Error, "missing/heap"):
+                gpurt.save_snapshot(f"{folder}/missing/heap")
+            with self.assertRaisesRegex(ValueError, "null character"):
+                gpurt.save_snapshot(f"{folder}/cut\0short")
+
+
+class Torch(Case):
+    def setUp(self) -> None:
+        self.torch = mock.MagicMock(__version__="2.11")
+        self.torch._C.__file__ = STAND_IN
+        self.torch.cuda.is_initialized.return_value = False
+        self.torch.cuda.current_device.return_value = 1
+        self.torch.cuda.CUDAGraph = type("CUDAGraph", (), {})
+        self.plug_in = plug_in("torch", self.torch)
+        self.allocator = self.torch.cuda.memory.CUDAPluggableAllocator
+
+    def hook(self, setter: str, a: int = 0, b: int = 0) -> str:
+        (address,) = getattr(self.allocator.return_value.allocator(), setter).call_args.args
+        return str(call(address, a, b, 0).decode())
+
+    def allocate(self, size: int, device: int = 1, stream: int = FIRST) -> str:
+        return str(call(LIBRARY[self.allocator.call_args.args[1]], size, device, stream).decode())
+
+    def free(self, block: str) -> None:
+        free = LIBRARY[self.allocator.call_args.args[2]]
+        free(c_void_p(int(block)), c_size_t(0), 1, c_void_p(FIRST))
+
+    def test_memory_is_counted_and_empty_cache_returns_it(self) -> None:
+        self.plug_in.install()
+        self.plug_in.install()
+        self.torch.cuda.memory.change_current_allocator.assert_called_once()
+        self.assertEqual(self.allocate(0), "0")
+        block = self.allocate(3 * MIB)
+        found = gpurt.statistics()
+        self.assertEqual((found.held, found.live, found.blocks), (4 * MIB, 3 * MIB, 1))
+        self.free(block)
+        self.hook("set_reset_fn")
+        self.assertEqual(gpurt.statistics().held, 0)
+
+    def test_record_stream_finds_the_device_and_ignores_foreign_memory(self) -> None:
+        self.plug_in.install()
+        gpurt.statistics(0)
+        block = self.allocate(2 * MIB)
+        self.assertNotIn("Error", self.hook("set_record_stream_fn", 0x1000, SECOND))
+        self.hook("set_record_stream_fn", int(block), SECOND)
+        self.free(block)
+        self.assertEqual(gpurt.statistics().pending, 2 * MIB)
+
+    def test_failures_are_thrown_as_pytorchs_types(self) -> None:
+        self.plug_in.install()
+        self.assertRegex(self.allocate(2 << 30), "^OutOfMemoryError: out of.*2.00 GiB requested")
+        self.assertRegex(self.allocate(1, 0, CAPTURING), "^Error: .*graph capture")
+        self.assertRegex(self.hook("set_begin_allocate_to_pool"), "^Error: CUDA graphs")
+        self.assertRegex(self.hook("set_memory_fraction_fn"), "^Error: .*GPURT_MEMORY_LIMIT")
+        with self.assertRaisesRegex(gpurt.Error, "CUDA graphs"):
+            self.torch.cuda.CUDAGraph(keep_graph=True)
+        self.free(self.allocate(MIB))
+
+    def test_a_refused_install_changes_nothing(self) -> None:
+        for owner, name, value, message in [
+            (self.torch.version, "cuda", None, "without CUDA"),
+            (self.torch.cuda, "is_initialized", lambda: True, "already used CUDA"),
+            (self.torch._C, "__file__", os.environ["GPURT_LIBRARY"], "lacks the symbol"),
+            (self.torch._C, "__file__", "/missing.so", "cannot open .* /missing.so"),
+        ]:
+            with (
+                mock.patch.object(owner, name, value),
+                self.assertRaisesRegex(gpurt.Error, message),
+            ):
+                self.plug_in.install()
+        self.torch.cuda.memory.change_current_allocator.assert_not_called()
+        self.torch.cuda.CUDAGraph()
+
+    def test_only_pytorchs_own_streams_are_attached(self) -> None:
+        own = mock.Mock(stream_id=3, device_index=1, cuda_stream=SECOND)
+        with self.assertRaisesRegex(gpurt.Error, "install"):
+            self.plug_in.attach(own)
+        self.plug_in.install()
+        self.plug_in.attach(own)
+        with self.assertRaisesRegex(gpurt.Error, "external"):
+            self.plug_in.attach(mock.Mock(stream_id=0x7000))
+
+
+class CuPy(Case):
+    def setUp(self) -> None:
+        cupy = mock.MagicMock()
+        cupy.cuda.memory.OutOfMemoryError = self.full = type("Full", (MemoryError,), {})
+        self.stream = cupy.cuda.get_current_stream.return_value
+        self.stream.ptr, self.stream.is_capturing.return_value = FIRST, False
+        plug_in("cupy", cupy).install()
+        self.allocate, self.free = cupy.cuda.PythonFunctionAllocator.call_args.args
+
+    def test_a_block_goes_back_to_the_stream_that_it_came_from(self) -> None:
+        block = self.allocate(MIB, 1)
+        self.stream.ptr = SECOND
+        self.free(block, 1)
+        self.assertEqual(gpurt.statistics(1).pending, 0)
+
+    def test_failures_have_their_types(self) -> None:
+        with self.assertRaisesRegex(self.full, "2.00 GiB requested"):
+            self.allocate(2 << 30, 1)
+        with self.assertRaisesRegex(gpurt.Error, "no device 5"):
+            self.allocate(1, 5)
+        self.stream.is_capturing.return_value = True
+        with self.assertRaisesRegex(gpurt.Error, "graph capture"):
+            self.allocate(1, 1)
+
+    def test_garbage_is_collected_before_giving_up(self) -> None:
+        block = self.allocate(600 * MIB, 1)
+        with mock.patch.object(gc, "collect", lambda: self.free(block, 1)):
+            self.free(self.allocate(600 * MIB, 1), 1)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,23 @@
+#!/bin/sh
+# Installs the Python package with pip, and tests it on the simulator. Needs no GPU, PyTorch or CuPy.
+set -eu
+cd "$(dirname "$0")/.."
+target=${CARGO_TARGET_DIR:-$PWD/../../target}
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+python3 -m venv "$work/venv"
+SETUPTOOLS_RUST_CARGO_PROFILE=dev "$work/venv/bin/pip" install --quiet --disable-pip-version-check .
+# The installed package has its types, and finds its own library.
+env -u GPURT_LIBRARY "$work/venv/bin/python" -I - <<'PYTHON'
+import importlib.resources, unittest
+import gpurt
+assert importlib.resources.files(gpurt).joinpath("py.typed").is_file()
+with unittest.TestCase().assertRaisesRegex(gpurt.Error, "there is no device -1"):
+    gpurt.trim(-1)
+PYTHON
+
+cargo build --quiet --example simulated
+c++ -shared -fPIC python/tests/stand_in.cpp -o "$work/stand_in.so"
+GPURT_LIBRARY=$target/debug/examples/libsimulated.so TORCH_STAND_IN=$work/stand_in.so \
+    "$work/venv/bin/python" -I python/tests/on_simulator.py
