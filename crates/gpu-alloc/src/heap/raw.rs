@@ -48,7 +48,8 @@ impl RawHeap {
     ///
     /// # Safety
     ///
-    /// `stream` must be a live stream of the heap's device.
+    /// `stream` must be a live stream of the heap's device. If the heap stands [`over`](Heap::over)
+    /// a cache, which would keep the handle, it must stay live as long as that cache.
     #[inline]
     pub unsafe fn allocate(&self, bytes: usize, stream: RawStream) -> Result<Address> {
         not_forked()?;

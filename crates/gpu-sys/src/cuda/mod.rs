@@ -44,7 +44,11 @@ impl Cuda {
     }
 
     /// Starts the first usable driver among `files`, and looks nowhere else.
-    pub fn load_from(files: &[impl AsRef<Path>]) -> Result<Arc<Self>, LoadError> {
+    ///
+    /// # Safety
+    ///
+    /// Each file's code is run, so any that opens must be NVIDIA's driver or behave as it does.
+    pub unsafe fn load_from(files: &[impl AsRef<Path>]) -> Result<Arc<Self>, LoadError> {
         let files = files.iter().map(|file| file.as_ref().to_owned()).collect();
         LibrarySpec::CUDA.open_first(files, Self::start)
     }

@@ -7,7 +7,7 @@ use gpu_sys::{Cuda, Driver, DriverError, RawEvent, Status};
 use crate::Fake;
 
 fn load(macros: &[&str]) -> Arc<Cuda> {
-    Cuda::load_from(&[Fake::new(macros)]).unwrap()
+    crate::load(&[Fake::new(macros)]).unwrap()
 }
 
 fn push_context(cuda: &Cuda, context: usize) {

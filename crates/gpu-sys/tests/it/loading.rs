@@ -8,7 +8,7 @@ use crate::Fake;
 
 fn refusal(macros: &[&str]) -> LoadError {
     let fake = Fake::new(macros);
-    let error = Cuda::load_from(&[&fake]).unwrap_err();
+    let error = crate::load(&[&fake]).unwrap_err();
     assert!(error.to_string().contains(fake.path.to_str().unwrap()), "{error}");
     error
 }
@@ -17,7 +17,7 @@ fn refusal(macros: &[&str]) -> LoadError {
 fn a_missing_library_lists_the_paths_and_the_remedy() {
     let folder = tempfile::tempdir().unwrap();
     let paths = ["a.so", "b.so"].map(|name| folder.path().join(name));
-    let error = Cuda::load_from(&paths).unwrap_err();
+    let error = crate::load(&paths).unwrap_err();
     assert!(matches!(error, LoadError::NotFound { .. }), "{error:?}");
     assert!(error.tried().iter().map(|attempt| &attempt.path).eq(&paths));
     let text = error.to_string();
@@ -28,7 +28,7 @@ fn a_missing_library_lists_the_paths_and_the_remedy() {
 fn a_file_that_is_no_library_gives_the_loaders_reason() {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, "not a library\n".repeat(100)).unwrap();
-    let error = Cuda::load_from(&[&file]).unwrap_err();
+    let error = crate::load(&[&file]).unwrap_err();
     assert!(matches!(error, LoadError::NotFound { .. }), "{error:?}");
     assert!(error.tried()[0].outcome.contains(file.path().to_str().unwrap()), "{error}");
 }
@@ -73,13 +73,13 @@ fn an_unknown_status_at_the_start_keeps_its_number() {
 #[test]
 fn a_stub_hides_neither_a_good_driver_nor_a_real_drivers_fault() {
     let (stub, good) = (Fake::new(&["VERSION_STATUS=34"]), Fake::new(&["VERSION=13010"]));
-    let cuda = Cuda::load_from(&[&stub, &good]).unwrap();
+    let cuda = crate::load(&[&stub, &good]).unwrap();
     assert_eq!(cuda.library().path(), good.path);
     assert_eq!((cuda.version(), cuda.device_count()), (Version::new(13, 1), 2));
 
     let empty = Fake::new(&["DEVICES=0"]);
     for order in [[&stub, &empty], [&empty, &stub]] {
-        let error = Cuda::load_from(&order).unwrap_err();
+        let error = crate::load(&order).unwrap_err();
         assert!(matches!(error, LoadError::NoDevice { .. }), "{error:?}");
         assert_eq!(error.tried().len(), 2);
     }

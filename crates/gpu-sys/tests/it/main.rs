@@ -41,3 +41,10 @@ impl AsRef<Path> for Fake {
         &self.path
     }
 }
+
+fn load(
+    files: &[impl AsRef<std::path::Path>],
+) -> Result<std::sync::Arc<gpu_sys::Cuda>, gpu_sys::LoadError> {
+    // SAFETY: the files are the tests' own fakes.
+    unsafe { gpu_sys::Cuda::load_from(files) }
+}

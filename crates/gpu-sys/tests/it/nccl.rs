@@ -11,7 +11,7 @@ use gpu_sys::{Cuda, Driver, RawStream, Version};
 use crate::Fake;
 
 fn load(macros: &[&str]) -> NcclResult<Arc<Cuda>> {
-    let cuda = Cuda::load_from(&[Fake::new(&[])]).unwrap();
+    let cuda = crate::load(&[Fake::new(&[])]).unwrap();
     cuda.load_nccl_from(&[Fake::of(include_str!("fake_nccl.c"), macros)]).map(|()| cuda)
 }
 
@@ -25,7 +25,7 @@ fn an_unusable_library_says_why() {
         let error = load(&[definition]).unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
     }
-    let cuda = Cuda::load_from(&[Fake::new(&[])]).unwrap();
+    let cuda = crate::load(&[Fake::new(&[])]).unwrap();
     let error = cuda.load_nccl_from(&["./absent.so"]).unwrap_err();
     assert!(error.to_string().contains("set GPURT_NCCL_LIBRARY"), "{error}");
     assert_eq!(cuda.collectives().err(), Some(error));
