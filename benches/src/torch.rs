@@ -18,7 +18,7 @@ fn run(rows: &mut Rows) -> Result<()> {
     let results = json_from(
         Command::new("python3")
             .arg(bundle()?.join("share/python/training.py"))
-            .env("GPURT_LIBRARY", bundle()?.join("lib/libgpu_capi.so")),
+            .env("GPURT_CAPI_LIBRARY", bundle()?.join("lib/libgpu_capi.so")),
     )?;
     let number = |allocator, key| {
         results[allocator][key].as_f64().with_context(|| format!("{allocator} gave no {key}"))

@@ -9,7 +9,7 @@ trap 'rm -rf "$work"' EXIT
 python3 -m venv "$work/venv"
 SETUPTOOLS_RUST_CARGO_PROFILE=dev "$work/venv/bin/pip" install --quiet --disable-pip-version-check .
 # The installed package has its types, and finds its own library.
-env -u GPURT_LIBRARY "$work/venv/bin/python" -I - <<'PYTHON'
+env -u GPURT_CAPI_LIBRARY "$work/venv/bin/python" -I - <<'PYTHON'
 import importlib.resources, unittest
 import gpurt
 assert importlib.resources.files(gpurt).joinpath("py.typed").is_file()
@@ -19,5 +19,5 @@ PYTHON
 
 cargo build --quiet --example simulated
 c++ -shared -fPIC python/tests/stand_in.cpp -o "$work/stand_in.so"
-GPURT_LIBRARY=$target/debug/examples/libsimulated.so TORCH_STAND_IN=$work/stand_in.so \
+GPURT_CAPI_LIBRARY=$target/debug/examples/libsimulated.so TORCH_STAND_IN=$work/stand_in.so \
     "$work/venv/bin/python" -I python/tests/on_simulator.py

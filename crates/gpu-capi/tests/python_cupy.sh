@@ -6,5 +6,5 @@ if ! python3 -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("cupy
   exit 77
 fi
 export PYTHONPATH="$GPURT_BUNDLE/share/python${PYTHONPATH:+:$PYTHONPATH}"
-export GPURT_LIBRARY="$GPURT_BUNDLE/lib/libgpu_capi.so"
+export GPURT_CAPI_LIBRARY="$GPURT_BUNDLE/lib/libgpu_capi.so"
 python3 "$GPURT_BUNDLE/share/python/tests/on_cupy.py"

@@ -31,11 +31,11 @@ class Error(RuntimeError):
 @functools.cache
 def path() -> str:
     """The library's file."""
-    if chosen := os.environ.get("GPURT_LIBRARY"):
+    if chosen := os.environ.get("GPURT_CAPI_LIBRARY"):
         return os.path.abspath(chosen)
     built = importlib.util.find_spec("gpurt._native")
     if built is None or built.origin is None:
-        raise Error("gpurt's library is not built: install with pip, or set GPURT_LIBRARY")
+        raise Error("gpurt's library is not built: install with pip, or set GPURT_CAPI_LIBRARY")
     return built.origin
 
 

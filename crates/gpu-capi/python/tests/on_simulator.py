@@ -16,7 +16,7 @@ from unittest import mock
 import gpurt
 
 MIB = 1 << 20
-LIBRARY = ctypes.CDLL(os.environ["GPURT_LIBRARY"])
+LIBRARY = ctypes.CDLL(os.environ["GPURT_CAPI_LIBRARY"])
 STAND_IN = os.environ["TORCH_STAND_IN"]
 
 streams = (c_size_t * 3)()
@@ -117,7 +117,7 @@ class Torch(Case):
         for owner, name, value, message in [
             (self.torch.version, "cuda", None, "without CUDA"),
             (self.torch.cuda, "is_initialized", lambda: True, "already used CUDA"),
-            (self.torch._C, "__file__", os.environ["GPURT_LIBRARY"], "lacks the symbol"),
+            (self.torch._C, "__file__", os.environ["GPURT_CAPI_LIBRARY"], "lacks the symbol"),
             (self.torch._C, "__file__", "/missing.so", "cannot open .* /missing.so"),
         ]:
             with (
