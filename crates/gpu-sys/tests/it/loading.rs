@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use gpu_sys::{Cuda, Driver, LoadError, Status, Version};
+use gpu_sys::{Driver, LoadError, Status, Version};
 
 use crate::Fake;
 
