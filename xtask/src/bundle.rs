@@ -43,8 +43,8 @@ impl Kind {
     /// Its share of the 40 MiB that the two may take together.
     fn most_mib(self) -> f64 {
         match self {
-            Self::Test => 27.0,
-            Self::Bench => 13.0,
+            Self::Test => 31.0,
+            Self::Bench => 9.0,
         }
     }
 }
