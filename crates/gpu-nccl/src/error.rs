@@ -7,7 +7,7 @@ use std::time::Duration;
 use gpu_sys::DriverError;
 use gpu_sys::nccl::NcclError;
 
-use crate::{Dump, GpuError, Operation, OperationKind, RendezvousError};
+use crate::{CoreError, Dump, Operation, OperationKind, RendezvousError};
 
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -20,7 +20,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// A device, stream or buffer failed, or a wait with its own limit ran out.
     #[error(transparent)]
-    Gpu(GpuError),
+    Core(CoreError),
     /// NCCL is missing or too old, or refused to form a communicator or register a buffer.
     #[error(transparent)]
     Nccl(#[from] NcclError),
@@ -57,26 +57,26 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether this is [`GpuError::OutOfMemory`].
+    /// Whether this is [`CoreError::OutOfMemory`].
     pub fn is_out_of_memory(&self) -> bool {
-        matches!(self, Self::Gpu(error) if error.is_out_of_memory())
+        matches!(self, Self::Core(error) if error.is_out_of_memory())
     }
 }
 
-impl From<GpuError> for Error {
-    fn from(error: GpuError) -> Self {
+impl From<CoreError> for Error {
+    fn from(error: CoreError) -> Self {
         // A graph's replay carries this crate's errors inside the other's.
         let own = match &error {
-            GpuError::Attachment(inner) => inner.downcast_ref::<Self>().cloned(),
+            CoreError::Attachment(inner) => inner.downcast_ref::<Self>().cloned(),
             _ => None,
         };
-        own.unwrap_or(Self::Gpu(error))
+        own.unwrap_or(Self::Core(error))
     }
 }
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
-        Self::Gpu(error.into())
+        Self::Core(error.into())
     }
 }
 
@@ -93,7 +93,7 @@ pub enum Cause {
     Nccl(NcclError),
     /// The device failed.
     #[error(transparent)]
-    Gpu(GpuError),
+    Core(CoreError),
     /// The program aborted it, or panicked, or another communicator of the same group failed.
     #[error("it was aborted")]
     Aborted,
@@ -102,7 +102,7 @@ pub enum Cause {
 impl From<&Error> for Cause {
     fn from(error: &Error) -> Self {
         match error {
-            Error::Gpu(error) => Self::Gpu(error.clone()),
+            Error::Core(error) => Self::Core(error.clone()),
             Error::Nccl(error) => Self::Nccl(error.clone()),
             _ => Self::Aborted,
         }

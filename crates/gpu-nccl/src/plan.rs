@@ -8,7 +8,7 @@ use gpu_sys::{Address, RawStream};
 use crate::OperationKind::{self, *};
 use crate::builder::check_rank;
 use crate::shared::nccl;
-use crate::{Communicator, Element, Error, GpuError, Operation, OperationState, Result};
+use crate::{Communicator, CoreError, Element, Error, Operation, OperationState, Result};
 
 /// It borrows its buffers, and declares their use only when it is submitted.
 pub(crate) struct Plan<'a> {
@@ -152,7 +152,7 @@ impl<'a> Plan<'a> {
                 return Err(NcclError::NeedsVersion { what: "reducing fp8", needed, found }.into());
             } else if device.properties().compute_capability < (9, 0).into() {
                 let feature = "reducing fp8, which needs compute capability 9.0";
-                return Err(GpuError::Unsupported { device: device.ordinal(), feature }.into());
+                return Err(CoreError::Unsupported { device: device.ordinal(), feature }.into());
             }
         }
         Ok(())

@@ -6,7 +6,7 @@ use gpu_core::{Attachment, Stream};
 
 use crate::log::Ticket;
 use crate::shared::lock;
-use crate::{Cause, Communicator, Error, GpuError, Operation, Result};
+use crate::{Cause, Communicator, CoreError, Error, Operation, Result};
 
 /// A graph's operations, by communicator. It keeps those alive.
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl Attachment for Captured {
         stream: &Stream,
         launch: &mut dyn FnMut() -> gpu_core::Result<()>,
     ) -> gpu_core::Result<()> {
-        let carried = |error: Error| GpuError::Attachment(Arc::new(error));
+        let carried = |error: Error| CoreError::Attachment(Arc::new(error));
         let all = lock(&self.0);
         all.iter().try_for_each(|(comm, _)| comm.check()).map_err(carried)?;
         launch()?;

@@ -13,7 +13,7 @@ use gpu_sys::nccl::{Collectives, Membership, RawComm};
 use crate::log::{Log, Stage, Ticket};
 use crate::scratch::Scratch;
 use crate::{
-    Builder, Cause, Dump, Error, Failure, GpuError, OperationState, Result, UniqueId, dump,
+    Builder, Cause, CoreError, Dump, Error, Failure, OperationState, Result, UniqueId, dump,
 };
 
 /// Who a rank is. Fixed before the communicator forms.
@@ -52,7 +52,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// A forked child has no watchdog, and may have inherited a held lock.
 pub(crate) fn not_forked() -> Result<()> {
-    if fork::is_child() { Err(GpuError::Forked.into()) } else { Ok(()) }
+    if fork::is_child() { Err(CoreError::Forked.into()) } else { Ok(()) }
 }
 
 #[inline]

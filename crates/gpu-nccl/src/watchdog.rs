@@ -16,7 +16,7 @@ use crate::handles::{Handles, Origin, warn};
 use crate::log::{Log, Stage};
 use crate::scratch::Scratch;
 use crate::shared::{Identity, Shared, nccl, not_forked};
-use crate::{Cause, Communicator, Error, GpuError, OperationKind, Result};
+use crate::{Cause, Communicator, CoreError, Error, OperationKind, Result};
 
 pub(crate) const NAME: &str = "gpu-nccl-watchdog";
 const TICK: Duration = Duration::from_millis(20);
@@ -51,7 +51,7 @@ impl Forming {
             Err(error) => _ = sender.send(Err(error)),
         };
         let spawned = thread::Builder::new().name(name.into()).spawn(body);
-        let thread = spawned.map_err(|error| GpuError::Thread { name, error: Arc::new(error) })?;
+        let thread = spawned.map_err(|error| CoreError::Thread { name, error: Arc::new(error) })?;
         Ok(Self { result, thread, place, deadline })
     }
 
@@ -128,11 +128,16 @@ impl Watchdog {
             .into_iter()
             .filter(|(operation, _)| on_scratch(operation.kind))
             .all(|(_, ticket)| ticket.event.get().is_some_and(|event| event.synchronize().is_ok()));
-        if !drained {
-            warn(shared.who.device.synchronize().map_err(Error::from));
-        }
         let retired = std::mem::take(&mut shared.log().retired);
-        drop((retired, scratch));
+        let idle = if drained { Ok(()) } else { shared.who.device.synchronize() };
+        match idle {
+            Ok(()) => drop((retired, scratch)),
+            // As during a capture: nothing shows that the work has run, so the memory must stay.
+            Err(error) => {
+                warn(Err(error.into()));
+                std::mem::forget((retired, scratch));
+            }
+        }
         shared.advance(Stage::Gone);
     }
 }
@@ -187,6 +192,6 @@ impl Shared {
         let label = self.who.id.map_or(format!("raw{:x}", self.raw.0), |id| id.fingerprint());
         let path = folder.join(format!("{label}-rank{}.json", dump.rank));
         let written = fs::create_dir_all(folder).and_then(|()| fs::write(&path, dump.to_json()));
-        Ok(written.map_err(|error| GpuError::io(path, error))?)
+        Ok(written.map_err(|error| CoreError::io(path, error))?)
     }
 }

@@ -12,7 +12,7 @@ use gpu_core::{GraphError, Stream};
 use crate::deadline::Deadline;
 use crate::log::Ticket;
 use crate::shared::{Shared, not_forked};
-use crate::{GpuError, Result};
+use crate::{CoreError, Result};
 
 /// How often a blocked thread looks for a failure that has not released its stream.
 const LOOK: Duration = Duration::from_millis(10);
@@ -56,7 +56,7 @@ impl Work {
         self.synchronize_timeout(Duration::MAX)
     }
 
-    /// As [`synchronize`](Self::synchronize), but gives [`GpuError::Timeout`] after `timeout`. The
+    /// As [`synchronize`](Self::synchronize), but gives [`CoreError::Timeout`] after `timeout`. The
     /// work stays queued, and the communicator sound.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
         let deadline = Deadline::after(timeout);
@@ -64,7 +64,7 @@ impl Work {
             while !shared.is_complete(ticket)? {
                 if deadline.has_passed() {
                     let (device, waited) = (shared.who.place.device, deadline.waited());
-                    return Err(GpuError::Timeout { device, waited }.into());
+                    return Err(CoreError::Timeout { device, waited }.into());
                 }
                 match ticket.event.get() {
                     // Whatever ends this wait, the next look finds it again.
@@ -98,7 +98,7 @@ impl Work {
 
     fn on_host(&self) -> Result<&[Part]> {
         let refusal = GraphError::NotCapturable { what: "a wait by the host" };
-        if self.captured { Err(GpuError::from(refusal).into()) } else { Ok(&self.parts) }
+        if self.captured { Err(CoreError::from(refusal).into()) } else { Ok(&self.parts) }
     }
 }
 

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 use std::time::Duration;
 
-use gpu_nccl::{Cause, Error, GpuError, Manager, OperationState, Reduction, UniqueId};
+use gpu_nccl::{Cause, CoreError, Error, Manager, OperationState, Reduction, UniqueId};
 use gpu_sys::nccl::{Collectives, Membership};
 use gpu_testkit::{Rig, Sim};
 
@@ -23,7 +23,7 @@ fn work_can_be_polled_timed_and_ordered_before_another_stream() {
         work.make_wait(&other)?;
         assert!(!work.is_complete()? && !other.is_idle()?);
         let waited = work.synchronize_timeout(Duration::from_millis(20));
-        assert!(matches!(waited, Err(Error::Gpu(GpuError::Timeout { .. }))));
+        assert!(matches!(waited, Err(Error::Core(CoreError::Timeout { .. }))));
         assert_eq!(comm.dump()?.operations[0].state, OperationState::Queued);
         drop(held);
         other.synchronize()?;
@@ -133,7 +133,7 @@ fn an_adopted_handle_is_destroyed_and_a_borrowed_one_never() {
         unsafe {
             assert!(matches!(
                 options().adopt(raw, wrong),
-                Err(Error::Gpu(GpuError::WrongDevice { .. }))
+                Err(Error::Core(CoreError::WrongDevice { .. }))
             ));
             options().borrow(raw, device, ())?.abort();
             assert_eq!(sim.calls_to("comm_abort") + sim.calls_to("comm_destroy"), 0);
