@@ -70,6 +70,7 @@ calls! {
     PoolCreate "pool_create" "cuMemPoolCreate";
     PoolDestroy "pool_destroy" "cuMemPoolDestroy";
     PoolKeep "pool_keep" "cuMemPoolSetAttribute";
+    PoolInstall "pool_install" "cuDeviceSetMemPool";
     PoolAllocate "pool_allocate" "cuMemAllocFromPoolAsync";
     PoolFree "pool_free" "cuMemFreeAsync";
     PoolTrim "pool_trim" "cuMemPoolTrimTo";

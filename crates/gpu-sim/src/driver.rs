@@ -336,6 +336,10 @@ unsafe impl Driver for Sim {
         self.engine.call(Call::PoolKeep, device, |state| state.pool_keep(pool, bytes))
     }
 
+    unsafe fn pool_install(&self, device: u32, pool: RawPool) -> DriverResult<()> {
+        self.engine.call(Call::PoolInstall, device, |state| state.pool_install(pool, device))
+    }
+
     unsafe fn pool_allocate(
         &self,
         device: u32,

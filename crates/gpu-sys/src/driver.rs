@@ -331,6 +331,10 @@ pub unsafe trait Driver: Send + Sync + 'static {
     unsafe fn pool_keep(&self, device: u32, pool: RawPool, bytes: u64) -> DriverResult<()> {
         Err(DriverError::unsupported("cuMemPoolSetAttribute"))
     }
+    /// `cuDeviceSetMemPool`: the pool serves `cuMemAllocAsync` until it is destroyed or replaced.
+    unsafe fn pool_install(&self, device: u32, pool: RawPool) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuDeviceSetMemPool"))
+    }
     /// `cuMemAllocFromPoolAsync`. The address is a multiple of 256.
     unsafe fn pool_allocate(
         &self,

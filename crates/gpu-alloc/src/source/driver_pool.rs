@@ -16,6 +16,7 @@ use crate::{Allocator, Block, Issuer, Memory, Rejected, Request, Usage};
 /// Each is a pool of its own, not the device's default one. A limit bounds its live bytes only,
 /// since the driver decides what it holds, and a trim synchronizes the whole device.
 #[derive(Clone)]
+#[must_use = "dropping it destroys the pool"]
 pub struct DriverPool {
     memory: Memory,
     pool: Arc<Pool>,
@@ -46,6 +47,26 @@ impl DriverPool {
             pool,
         };
         this.keep(usize::MAX)?;
+        Ok(this)
+    }
+
+    /// A [`new`](Self::new) pool that also serves every `cudaMallocAsync` on the device, by any
+    /// library in the process: cudarc and candle allocate that way. The device's default pool gives
+    /// its free memory back at each synchronize, and this one does not.
+    ///
+    /// Other libraries' memory counts as `held`, but not as `live` or against a limit. When the pool
+    /// and its buffers have been dropped, the default pool takes over, and their memory stays valid.
+    ///
+    /// ```
+    /// # let device = gpu_alloc::Device::with_driver(gpu_sim::Sim::new(), 0)?;
+    /// let pool = gpu_alloc::DriverPool::install(&device)?;
+    /// pool.keep(4 << 30)?;
+    /// # Ok::<(), gpu_alloc::Error>(())
+    /// ```
+    pub fn install(device: &Device) -> Result<Self> {
+        let this = Self::new(device)?;
+        // SAFETY: the pool is live and this device's. The driver stops using it when it is destroyed.
+        unsafe { device.driver()?.pool_install(device.ordinal(), this.raw()) }?;
         Ok(this)
     }
 

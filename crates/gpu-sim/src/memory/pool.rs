@@ -105,6 +105,11 @@ impl State {
         self.pool(handle).map(|pool| pool.keep = bytes)
     }
 
+    /// Only other libraries allocate from a device's current pool, so there is nothing to note.
+    pub(crate) fn pool_install(&mut self, handle: RawPool, device: u32) -> Outcome<()> {
+        require(self.pool_device(handle)? == device, Status::INVALID_VALUE)
+    }
+
     pub(crate) fn pool_trim(&mut self, handle: RawPool, keep: u64) -> Outcome<()> {
         self.pool(handle)?;
         self.memory.trim_pool(handle, keep);

@@ -353,6 +353,10 @@ unsafe impl Driver for Cuda {
         )
     }
 
+    unsafe fn pool_install(&self, device: u32, pool: RawPool) -> DriverResult<()> {
+        within!(self, device, cuDeviceSetMemPool(self.device(device)?, pool.into()))
+    }
+
     unsafe fn pool_allocate(
         &self,
         device: u32,

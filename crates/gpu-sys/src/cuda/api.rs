@@ -148,6 +148,7 @@ entry_points! {
         cuMemPoolDestroy(CUmemoryPool);
         cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, *mut c_void);
         cuMemPoolGetAttribute(CUmemoryPool, CUmemPool_attribute, *mut c_void);
+        cuDeviceSetMemPool(CUdevice, CUmemoryPool);
         cuMemPoolTrimTo(CUmemoryPool, usize);
         cuMemAllocFromPoolAsync(*mut CUdeviceptr, usize, CUmemoryPool, CUstream);
         cuMemFreeAsync(CUdeviceptr, CUstream);

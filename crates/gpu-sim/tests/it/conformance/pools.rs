@@ -9,6 +9,7 @@ on_both!(
     a_trim_spares_live_memory,
     queued_frees_outlive_the_pool,
     a_plain_free_takes_pool_memory,
+    an_installed_pool_serves_and_can_be_destroyed,
     rejects_more_than_the_device_has,
 );
 
@@ -31,6 +32,16 @@ fn memory_is_usable_in_stream_order(rig: &Rig) -> Outcome {
         rig.pool_free(0, first, other)?;
         assert_eq!(rig.read(second, 1001, other), bytes);
         rig.pool_free(0, second, other)
+    }
+}
+
+fn an_installed_pool_serves_and_can_be_destroyed(rig: &Rig) -> Outcome {
+    let (pool, stream) = (pool(rig), rig.stream());
+    unsafe {
+        rig.pool_install(0, pool)?;
+        let memory = rig.pool_allocate(0, pool, MIB, stream)?;
+        assert_eq!(rig.pool_usage(0, pool)?.used, MIB);
+        rig.pool_free(0, memory, stream)
     }
 }
 
