@@ -41,6 +41,8 @@ mod buffered;
 mod cleanup;
 mod graph;
 mod heap;
+#[cfg(feature = "cudarc")]
+mod interop;
 mod kind;
 mod memory;
 mod peers;
@@ -54,12 +56,16 @@ pub use block::{Block, Issuer, Rejected};
 pub use buffer::{Access, AsView, AsViewMut, Buffer, View, ViewMut};
 pub use buffered::Buffered;
 pub use bytemuck::Pod;
+#[cfg(feature = "cudarc")]
+pub use cudarc;
 pub use gpu_core::sys::{Address, Advice, Location, MemoryKind, RawPool, RawStream};
 pub use gpu_core::{
     ByteSize, Device, Error, Graph, GraphError, Limit, OutOfMemory, Result, Stream,
 };
 pub use graph::{GraphMemory, GraphPool};
 pub use heap::{Heap, HeapStatistics, RawHeap, Snapshot};
+#[cfg(feature = "cudarc")]
+pub use interop::{CudarcRead, CudarcSlice, CudarcStream, CudarcWrite};
 pub use kind::{HostVisible, Kind, Managed, OnDevice, Pinned};
 pub use memory::Memory;
 pub use peers::{allow_peer_access, has_peer_access};

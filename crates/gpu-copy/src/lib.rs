@@ -58,6 +58,8 @@ pub use fill::fill;
 pub use gpu_alloc::{
     Buffer, Direct, Heap, Kind, Managed, Memory, OnDevice, Pinned, Pod, View, ViewMut,
 };
+#[cfg(feature = "cudarc")]
+pub use gpu_alloc::{CudarcRead, CudarcSlice, CudarcStream, CudarcWrite, cudarc};
 pub use gpu_core::{ComputeCapability, Device, Error as CoreError, GraphError, Stream};
 pub use linear::{copy, copy_host, to_vec, upload};
 pub use peer::{PeerLink, enable_peer_access};

@@ -51,6 +51,9 @@ pub enum Error {
     /// Things from two drivers, such as CUDA and a simulator, were mixed.
     #[error("the {what} was used with a stream or event of another driver")]
     WrongDriver { what: &'static str },
+    /// Another library's stream or memory cannot be used here.
+    #[error("cannot borrow {what}")]
+    CannotBorrow { what: &'static str },
     /// A block was returned to an allocator that did not give it out.
     #[error("the block at {address:#x} is not a live block of this allocator")]
     WrongAllocator { address: Address },

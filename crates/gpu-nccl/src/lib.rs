@@ -62,6 +62,8 @@ pub use dump::{Dump, Operation, OperationKind, OperationState};
 pub use element::Element;
 pub use error::{Cause, Error, Failure, Result};
 pub use gpu_alloc::{AsView, AsViewMut, Buffer, Heap, Memory, OnDevice, Pod, View, ViewMut};
+#[cfg(feature = "cudarc")]
+pub use gpu_alloc::{CudarcRead, CudarcSlice, CudarcStream, CudarcWrite, cudarc};
 pub use gpu_core::{Device, Error as CoreError, Stream};
 pub use gpu_sys::nccl::{DataType, NcclError, NcclStatus, RawComm, Reduction};
 pub use group::Group;

@@ -4,6 +4,8 @@ mod batch;
 mod capture;
 mod failures;
 mod file;
+#[cfg(feature = "cudarc")]
+mod interop;
 mod linear;
 mod model;
 mod peer;

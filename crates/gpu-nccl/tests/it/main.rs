@@ -5,6 +5,8 @@ mod diagnosis;
 mod failures;
 mod faults;
 mod features;
+#[cfg(feature = "cudarc")]
+mod interop;
 mod job;
 mod launched;
 mod lifecycle;
