@@ -4,6 +4,7 @@ mod bindgen;
 mod bundle;
 mod checks;
 mod consumers;
+mod interop;
 mod layers;
 mod process;
 mod ptx;
@@ -50,6 +51,11 @@ enum Task {
         #[arg(long, value_name = "PREFIX", conflicts_with = "bundle")]
         only: Option<String>,
     },
+    /// Check that the crates build beside candle, CubeCL and each of cudarc's choices
+    CheckInterop {
+        /// Check only these
+        groups: Vec<interop::Group>,
+    },
     /// Rebuild the embedded PTX from its source
     Ptx {
         /// The library of NVRTC 12.0
@@ -90,6 +96,7 @@ fn perform(task: Task) -> Result<()> {
             let only = only.map(|prefix| format!("--only={prefix}"));
             process::run(built(Kind::Bench)?.args(file).args(only))
         }
+        Task::CheckInterop { groups } => interop::check(&workspace, &groups),
         Task::Bindgen { check } => bindgen::run(&workspace, check),
         Task::Ptx { nvrtc } => ptx::rebuild(&workspace.root, &nvrtc),
         Task::CheckConsumers => consumers::check(&workspace),
