@@ -46,7 +46,7 @@ impl Attachment for Captured {
             }
             drop(log);
             if let Err(error) = recorded {
-                shared.fail(Cause::Gpu(error));
+                shared.fail(Cause::Core(error));
             }
         }
         Ok(())

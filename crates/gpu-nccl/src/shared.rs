@@ -74,7 +74,7 @@ impl Shared {
         match ticket.event.get().map_or(Ok(false), |event| event.is_complete()) {
             Ok(true) => return self.log().complete(ticket).map(|()| true),
             Ok(false) => {}
-            Err(error) => _ = self.fail(Cause::Gpu(error)),
+            Err(error) => _ = self.fail(Cause::Core(error)),
         }
         // Another thread may have seen it finish just before a failure.
         let log = self.log();
