@@ -142,7 +142,9 @@ impl Check<'_> {
     fn features(&self) -> Result<()> {
         for Package { name, json, .. } in &self.published {
             let features = json["features"].as_object().context("Cargo's JSON lacks `features`")?;
-            for feature in features.keys().map(String::as_str).chain([""]) {
+            // A leading underscore marks a feature that only the others turn on.
+            let public = features.keys().filter(|feature| !feature.starts_with('_'));
+            for feature in public.map(String::as_str).chain([""]) {
                 eprintln!("== {name} with [{feature}]");
                 run(&mut self.workspace.cargo(&format!(
                     "check --quiet --package {name} --no-default-features --features={feature}"
