@@ -64,12 +64,17 @@ impl Uses {
 
     /// A use by a replay, whose loans have been checked.
     pub(crate) fn replay(&mut self, stream: &Stream, mode: Mode) -> Result<()> {
-        // Work on a part may not be queued yet. It can only be this stream's, which must become home.
         if mode == Mode::Read && self.parts.is_empty() {
-            self.read(stream)
-        } else {
-            self.write(stream)
+            return self.read(stream);
         }
+        // A replay borrows nothing, so it does not end a split. Work on a part may not be queued
+        // yet. It can only be this stream's, which becomes home and keeps its part.
+        let own = self.parts.iter().find(|(user, _)| user == stream).cloned();
+        let written = self.write(stream);
+        if self.parts.is_empty() {
+            self.parts.extend(own);
+        }
+        written
     }
 
     pub(super) fn read(&mut self, stream: &Stream) -> Result<()> {

@@ -59,3 +59,19 @@ on_both! {
         assert_eq!(refusal(Batch::new(&escaped).add(&[1], &mut buffer)), GraphError::Escaped);
     }
 }
+
+on_both! {
+    fn a_replay_does_not_end_a_split(rig) {
+        let (World { stream, memory, .. }, [other]) = (&World::new(rig)?, rig.streams());
+        let (mut x, mut y) = (memory.zeroed::<u8>(4, stream)?, memory.zeroed(4, stream)?);
+        let ones = upload(memory, &[1u8; 2], stream)?;
+        let (graph, _) = stream.capture(|stream| copy(&x, &mut y, stream))?;
+        let ((mut low, mut high), mut batch) = (x.split_at_mut(2)?, Batch::new(stream));
+        batch.add(&ones, &mut low)?;
+        graph.replay()?;
+        high.fill_bytes(2, &other)?;
+        batch.run()?;
+        low.fill_bytes(3, &other)?;
+        assert_eq!(to_vec(&x, stream)?, [3, 3, 2, 2]);
+    }
+}
