@@ -154,7 +154,8 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
 
     #[inline]
     fn span(&self) -> Span<'_> {
-        Span::whole(&self.storage)
+        // An allocator may have given more than was asked for.
+        Span::whole(&self.storage, self.len * size_of::<T>())
     }
 }
 

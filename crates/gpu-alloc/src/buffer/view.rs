@@ -23,8 +23,8 @@ pub(super) struct Span<'a> {
 
 impl<'a> Span<'a> {
     #[inline]
-    pub(super) fn whole(storage: &'a Storage) -> Self {
-        Self { storage, address: storage.address(), bytes: storage.bytes(), split: false }
+    pub(super) fn whole(storage: &'a Storage, bytes: usize) -> Self {
+        Self { storage, address: storage.address(), bytes, split: false }
     }
 
     /// The addresses, if they are tracked apart from the rest of the buffer.
