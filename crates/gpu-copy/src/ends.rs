@@ -68,7 +68,8 @@ pub(crate) enum Place<'a> {
     Pageable,
     Pinned,
     Managed(&'a Device),
-    Device(&'a Device),
+    /// With whether it is another library's memory.
+    Device(&'a Device, bool),
 }
 
 /// Defines a borrowed end of a copy, as bytes.
@@ -109,7 +110,7 @@ macro_rules! end {
                     $inner::Pageable(..) => Place::Pageable,
                     $inner::Pinned(_) => Place::Pinned,
                     $inner::Managed(view) => Place::Managed(view.device()),
-                    $inner::Device(view) => Place::Device(view.device()),
+                    $inner::Device(view) => Place::Device(view.device(), view.is_borrowed()),
                 }
             }
 

@@ -49,7 +49,7 @@ impl Copier {
             let queued = match to.place() {
                 Place::Pageable => false,
                 Place::Pinned => self.ordered || queue.capturing,
-                Place::Managed(_) | Place::Device(_) => true,
+                Place::Managed(_) | Place::Device(..) => true,
             };
             if queued {
                 return queue.fill(to, bytemuck::bytes_of(&value));

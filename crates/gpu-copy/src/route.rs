@@ -55,8 +55,14 @@ impl Queue<'_> {
 
     /// The device of `place`, if the stream's own cannot reach it.
     fn beyond<'p>(&self, place: Place<'p>) -> Option<&'p Device> {
-        let (Place::Device(device) | Place::Managed(device)) = place else { return None };
-        (!has_peer_access(self.device(), device)).then_some(device)
+        match place {
+            Place::Pageable | Place::Pinned => None,
+            // It may lie in a pool or a mapping that nobody has opened to peers.
+            Place::Device(device, true) => (device != self.device()).then_some(device),
+            Place::Device(device, false) | Place::Managed(device) => {
+                (!has_peer_access(self.device(), device)).then_some(device)
+            }
+        }
     }
 
     fn route(&self, from: Place<'_>, to: Place<'_>) -> Result<Route> {
@@ -64,7 +70,9 @@ impl Queue<'_> {
 
         let (here, apart) = (self.device(), self.beyond(from).or(self.beyond(to)));
         let route = match (from, to, apart) {
-            (Device(a) | Managed(a), Device(b) | Managed(b), Some(_)) if a == here || b == here => {
+            (Device(a, _) | Managed(a), Device(b, _) | Managed(b), Some(_))
+                if a == here || b == here =>
+            {
                 a.expect_same_driver(b, "buffer")?;
                 Route::Relay { from: a.clone(), to: b.clone() }
             }

@@ -83,6 +83,11 @@ macro_rules! readable {
                 self.span().storage.device()
             }
 
+            /// Whether the memory is another library's, which peer access does not cover.
+            pub fn is_borrowed(&self) -> bool {
+                self.span().storage.is_borrowed()
+            }
+
             /// Borrows the elements in `range`.
             pub fn view(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T, K>> {
                 self.span().slice::<T>(self.len, range).map(View::new)

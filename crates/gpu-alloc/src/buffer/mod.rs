@@ -103,7 +103,7 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
         owner: impl Any + Send + Sync,
     ) -> Result<Self> {
         let bytes = Request::array::<T>(len)?.bytes();
-        Ok(Self::new(Storage::foreign(address, bytes, stream, Box::new(owner)), len))
+        Ok(Self::new(Storage::foreign(address, bytes, stream, Box::new(owner)).borrowed(), len))
     }
 
     /// Makes every capture from now on refuse it. A graph keeps its buffers past their drop, which

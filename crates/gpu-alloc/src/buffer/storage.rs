@@ -37,7 +37,11 @@ enum Owner {
     /// Four atomic operations would double the cost of allocating and freeing.
     Heap(HeapRef),
     Allocator(Arc<dyn Allocator>),
-    Foreign(#[allow(dead_code, reason = "held for its drop")] Box<dyn Any + Send + Sync>),
+    Foreign {
+        _owner: Box<dyn Any + Send + Sync>,
+        /// The memory is another library's, rather than part of a block of this crate's.
+        borrowed: bool,
+    },
     /// Freed or leaked; `origin` is no longer valid.
     Gone,
 }
@@ -73,9 +77,21 @@ impl Storage {
         let stream = stream.as_capture().map_or(stream, Capture::target);
         Self::new(
             Block::unowned(address, bytes),
-            Owner::Foreign(owner),
+            Owner::Foreign { _owner: owner, borrowed: false },
             ManuallyDrop::new(stream.clone()),
         )
+    }
+
+    /// Marks foreign memory as another library's.
+    pub(super) fn borrowed(mut self) -> Self {
+        if let Owner::Foreign { borrowed, .. } = &mut *self.owner {
+            *borrowed = true;
+        }
+        self
+    }
+
+    pub(super) fn is_borrowed(&self) -> bool {
+        matches!(*self.owner, Owner::Foreign { borrowed: true, .. })
     }
 
     #[inline(always)]
@@ -289,7 +305,7 @@ impl Storage {
                 let again = |rejected: Rejected| free(rejected.block);
                 free(block).or_else(again).map_err(|rejected| rejected.error)?;
             }
-            Owner::Foreign(_) | Owner::Gone => {}
+            Owner::Foreign { .. } | Owner::Gone => {}
         }
         drop(ManuallyDrop::into_inner(owner));
         // SAFETY: with these owners `origin` is a counted handle, and `Gone` keeps it from more use.
@@ -322,7 +338,7 @@ impl Storage {
         let mut uses = uses.lock()?;
         let at_home = match owner {
             Owner::Heap(_) | Owner::Allocator(_) => uses.home.device() == self.device(),
-            Owner::Foreign(_) | Owner::Gone => false,
+            Owner::Foreign { .. } | Owner::Gone => false,
         };
         if at_home { uses.gather() } else { uses.write(&self.origin) }?;
         uses.graphs = None;
