@@ -98,21 +98,22 @@ impl CudarcStream {
         // SAFETY: as the caller promises. No graph can keep the buffer, and `Lent` ends its uses.
         let mut buffer = unsafe { Buffer::from_raw(address, len, self, ()) }?;
         buffer.keep_out_of_graphs()?;
-        let mut lent = Lent { buffer, home: self };
-        Ok(work(&mut lent.buffer))
+        let mut lent = Lent { buffer: None, home: self };
+        Ok(work(lent.buffer.insert(buffer)))
     }
 }
 
 /// A buffer over borrowed memory, whose drop orders all work on it before the end of `home`.
 struct Lent<'a, T: Pod> {
-    buffer: Buffer<T>,
+    buffer: Option<Buffer<T>>,
     home: &'a CudarcStream,
 }
 
 impl<T: Pod> Drop for Lent<'_, T> {
     fn drop(&mut self) {
         // A buffer's own drop leaks where it cannot fence, but this memory goes back regardless.
-        if self.buffer.write_on(self.home).is_err()
+        // Unlike a use, a free is not refused while this thread captures a graph for `home`.
+        if self.buffer.take().is_some_and(|buffer| buffer.free().is_err())
             && let Ok(driver) = self.home.device().driver()
         {
             (0..driver.device_count()).for_each(|device| _ = driver.synchronize(device));
