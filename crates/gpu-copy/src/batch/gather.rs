@@ -75,12 +75,12 @@ impl Gather {
     /// No launch may be queued, or follow.
     pub(crate) unsafe fn unload(&self) {
         let Some(module) = lock(&self.state).module.take() else { return };
+        let device = self.device.clone();
         // SAFETY: as the caller promises.
         let unload =
-            || Ok(unsafe { self.device.driver()?.module_unload(self.device.ordinal(), module) }?);
-        if let Err::<(), crate::Error>(error) = unload() {
-            tracing::warn!(%error, "leaking a module");
-        }
+            move || Ok(unsafe { device.driver()?.module_unload(device.ordinal(), module) }?);
+        let leak = |error: gpu_core::Error| tracing::warn!(%error, "leaking a module");
+        self.device.between_captures(move || unload().unwrap_or_else(leak)).unwrap_or_else(leak);
     }
 }
 
