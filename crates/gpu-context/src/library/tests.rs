@@ -237,3 +237,14 @@ fn a_handle_is_not_destroyed_while_any_capture_is_under_way() {
         Ok(())
     });
 }
+
+#[test]
+fn a_borrowed_handle_gets_its_settings_back_though_a_guard_was_forgotten() {
+    let theirs = Fake { live: true, stream: 0x99, ..Fake::default() };
+    FAKE.set(theirs);
+    let device = Device::with_driver(Sim::new(), 0).unwrap();
+    let context = borrowing(&device, Arc::default()).build().unwrap();
+    std::mem::forget(guard(&context).unwrap());
+    drop(context);
+    assert_eq!(Fake { calls: 0, ..fake() }, theirs);
+}

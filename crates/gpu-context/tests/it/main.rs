@@ -19,5 +19,7 @@ mod kernels;
 ))]
 mod libraries;
 mod programs;
+#[cfg(feature = "nccl")]
+mod review;
 mod words;
 mod workspace;
