@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
+use std::thread::JoinHandle;
 use std::time::Instant;
 
 use gpu_event::Event;
@@ -56,6 +57,8 @@ pub(crate) struct Log {
     /// Tasks to wake at a failure. Each leaves with its future.
     pub(crate) sleepers: Vec<(usize, Waker)>,
     pub(crate) retired: Vec<Retired>,
+    /// The threads that are freeing buffers which were registered.
+    pub(crate) freeing: Vec<JoinHandle<()>>,
 }
 
 impl Log {
@@ -72,6 +75,7 @@ impl Log {
             received: vec![0; size as usize],
             sleepers: Vec::new(),
             retired: Vec::new(),
+            freeing: Vec::new(),
         }
     }
 

@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
 
 use gpu_alloc::{AsView, AsViewMut, Buffer, OnDevice, Pod, View, ViewMut};
 use gpu_sys::nccl::RawRegistration;
@@ -92,7 +93,15 @@ impl Shared {
             };
             warn(undo());
         }
-        drop((turn, due));
+        drop(turn);
+        if due.is_empty() {
+            return;
+        }
+        // A free may wait for a stream that only the watchdog can release.
+        let freeing = thread::Builder::new().name("gpu-nccl-free".into()).spawn(move || drop(due));
+        let mut log = self.log();
+        log.freeing.retain(|thread| !thread.is_finished());
+        log.freeing.extend(freeing);
     }
 }
 

@@ -138,6 +138,8 @@ impl Watchdog {
                 std::mem::forget((retired, scratch));
             }
         }
+        let freeing = std::mem::take(&mut shared.log().freeing);
+        freeing.into_iter().for_each(|thread| _ = thread.join());
         shared.advance(Stage::Gone);
     }
 }
