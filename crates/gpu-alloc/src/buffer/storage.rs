@@ -246,6 +246,10 @@ impl Storage {
 
     pub(super) fn hand_off(&mut self) -> Result<()> {
         let mut uses = self.uses()?;
+        // Until its capture ends, the pool's other graphs use its memory with no note in the record.
+        if uses.graphs.as_ref().is_some_and(|graphs| graphs.born_in.is_some()) {
+            return Ok(());
+        }
         uses.graphs.iter_mut().for_each(|graphs| graphs.end_loans());
         uses.hand_off()
     }
