@@ -74,6 +74,12 @@ pub trait Attachment: Any + Send + Sync {
         let _ = stream;
         launch()
     }
+
+    /// Whether it goes next to the launch, inside every attachment that says no. It is for one that
+    /// holds locks over the launch or must learn that it happened, and never fails after it.
+    fn is_innermost(&self) -> bool {
+        false
+    }
 }
 
 /// A capture, as code that queues work on its stream sees it. See [`Stream::as_capture`].

@@ -35,7 +35,8 @@ pub struct Graph {
 }
 
 impl Graph {
-    pub(crate) fn new(raw: RawGraph, stream: Stream, contents: Contents) -> Self {
+    pub(crate) fn new(raw: RawGraph, stream: Stream, mut contents: Contents) -> Self {
+        contents.attachments.sort_by_key(|each| each.is_innermost());
         Self { raw, stream, contents, last: Mutex::new(None) }
     }
 

@@ -25,6 +25,10 @@ pub(crate) fn attach(comm: &Communicator, stream: &Stream, operation: Operation)
 }
 
 impl Attachment for Captured {
+    fn is_innermost(&self) -> bool {
+        true
+    }
+
     fn replay(
         &self,
         stream: &Stream,

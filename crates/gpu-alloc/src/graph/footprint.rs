@@ -157,6 +157,10 @@ impl Role {
 }
 
 impl Attachment for Footprint {
+    fn is_innermost(&self) -> bool {
+        true
+    }
+
     fn captured(&self, succeeded: bool) {
         if let Err(error) = self.finish(succeeded) {
             tracing::warn!(%error, "leaking a capture's buffers");
