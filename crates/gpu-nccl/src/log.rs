@@ -48,6 +48,8 @@ pub(crate) struct Log {
     pub(crate) pending: VecDeque<(Operation, Arc<Ticket>)>,
     /// An operation that NCCL is capturing, and since when. That too may wait for another rank.
     pub(crate) capturing: Option<(Operation, Instant)>,
+    /// Replays that found it open and are not in `pending` yet. A shutdown waits for them.
+    pub(crate) replaying: usize,
     finished: VecDeque<Operation>,
     /// How many operations have left `pending`.
     pub(crate) passed: u64,
@@ -68,6 +70,7 @@ impl Log {
             failure: None,
             pending: VecDeque::new(),
             capturing: None,
+            replaying: 0,
             finished: VecDeque::with_capacity(KEPT),
             passed: 0,
             collectives: 0,

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use gpu_core::{Attachment, Stream};
 
 use crate::log::Ticket;
-use crate::shared::lock;
+use crate::shared::{Shared, lock};
 use crate::{Cause, Communicator, CoreError, Error, Operation, Result};
 
 /// A graph's operations, by communicator. It keeps those alive.
@@ -24,6 +24,24 @@ pub(crate) fn attach(comm: &Communicator, stream: &Stream, operation: Operation)
     Ok(())
 }
 
+/// Holds a shutdown back from the check of a replay until it is in the log.
+struct Admitted<'a>(&'a Shared);
+
+impl<'a> Admitted<'a> {
+    fn to(shared: &'a Shared) -> Result<Self> {
+        let mut log = shared.log();
+        log.expect_open()?;
+        log.replaying += 1;
+        Ok(Self(shared))
+    }
+}
+
+impl Drop for Admitted<'_> {
+    fn drop(&mut self) {
+        self.0.log().replaying -= 1;
+    }
+}
+
 impl Attachment for Captured {
     fn is_innermost(&self) -> bool {
         true
@@ -36,7 +54,8 @@ impl Attachment for Captured {
     ) -> gpu_core::Result<()> {
         let carried = |error: Error| CoreError::Attachment(Arc::new(error));
         let all = lock(&self.0);
-        all.iter().try_for_each(|(comm, _)| comm.check()).map_err(carried)?;
+        let admitted = all.iter().map(|(comm, _)| Admitted::to(comm.shared()));
+        let _admitted = admitted.collect::<Result<Vec<_>>>().map_err(carried)?;
         launch()?;
         // The replay is queued, so from here on a failure is the communicator's to report.
         for (comm, operations) in &*all {
@@ -44,8 +63,7 @@ impl Attachment for Captured {
             let mut event = shared.events.get();
             let recorded = event.record(stream).map(|()| ticket.event.set(event));
             let mut log = shared.log();
-            let open = log.expect_open();
-            if open.is_ok() {
+            if log.expect_sound().is_ok() {
                 operations.iter().for_each(|each| log.push(each.clone(), ticket.clone()));
             }
             drop(log);

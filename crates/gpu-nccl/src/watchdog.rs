@@ -157,7 +157,7 @@ impl Shared {
             let log = self.log();
             log.expect_sound()?;
             let closing = log.stage == Stage::Closing;
-            if closing && log.pending.is_empty() && log.capturing.is_none() {
+            if closing && log.pending.is_empty() && log.capturing.is_none() && log.replaying == 0 {
                 return Ok(());
             }
             let same = oldest.filter(|&(passed, _)| passed == log.passed);
