@@ -1,5 +1,6 @@
 //! Keeping waits for a whole device away from the captures on it, which they would spoil.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -88,7 +89,12 @@ impl Drop for Underway {
             state.captures -= 1;
             let deferred = std::mem::take(&mut state.deferred);
             drop(state);
-            deferred.into_iter().for_each(|job| self.0.run(job));
+            for job in deferred {
+                // The job is another thread's, and its panic must not cost this one its graph.
+                if catch_unwind(AssertUnwindSafe(|| self.0.run(job))).is_err() {
+                    tracing::warn!("a job that waited for a capture has panicked");
+                }
+            }
         }
     }
 }
