@@ -8,6 +8,7 @@ use std::sync::Arc;
 use gpu_sys::{Annotation, ComputeCapability, Cuda, Driver, Properties, RawContext, fork};
 
 use crate::attached::Attached;
+use crate::gate::Gate;
 use crate::{Error, Result};
 
 thread_local! {
@@ -41,6 +42,8 @@ pub struct Device(Arc<Inner>);
 struct Inner {
     /// First, so that it goes before the driver.
     attached: Arc<Attached>,
+    /// Shared even with the handles that do not see what is attached.
+    gate: Arc<Gate>,
     driver: Arc<dyn Driver>,
     ordinal: u32,
     annotated: bool,
@@ -75,7 +78,8 @@ impl Device {
         tracing::debug!(driver = driver.name(), ordinal, name = properties.name, "opened a device");
         let annotated = driver.wants_annotations();
         let attached = Attached::of(&driver, ordinal);
-        Ok(Self(Arc::new(Inner { attached, driver, ordinal, annotated, properties })))
+        let gate = attached.get_or_make(Gate::default);
+        Ok(Self(Arc::new(Inner { attached, gate, driver, ordinal, annotated, properties })))
     }
 
     /// Opens the devices of `driver` that have compute capability `minimum` or later.
@@ -170,7 +174,8 @@ impl Device {
         not_forked()?;
         Ok(self.0.attached.get_or_make(|| {
             let (driver, properties) = (self.0.driver.clone(), self.0.properties.clone());
-            make(Self(Arc::new(Inner { attached: Arc::default(), driver, properties, ..*self.0 })))
+            let (attached, gate) = (Arc::default(), self.0.gate.clone());
+            make(Self(Arc::new(Inner { attached, gate, driver, properties, ..*self.0 })))
         }))
     }
 
@@ -188,6 +193,10 @@ impl Device {
             return Ok(());
         }
         Err(Error::WrongDevice { what, expected: self.ordinal(), found: other.ordinal() })
+    }
+
+    pub(crate) fn gate(&self) -> Result<&Arc<Gate>> {
+        not_forked().map(|()| &self.0.gate)
     }
 
     #[inline]

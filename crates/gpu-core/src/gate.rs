@@ -10,7 +10,7 @@ use crate::{Device, GraphError, Result};
 const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-struct Gate {
+pub(crate) struct Gate {
     state: Mutex<State>,
     quiet: Condvar,
 }
@@ -23,10 +23,6 @@ struct State {
 }
 
 impl Gate {
-    fn of(device: &Device) -> Result<Arc<Self>> {
-        device.attached(|_| Self::default())
-    }
-
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -56,13 +52,13 @@ impl Device {
     /// Runs `job` now, or else on the thread that ends the last capture under way on this device.
     /// It is for cleanup that waits for the whole device, as destroying a library's handle does.
     pub fn between_captures(&self, job: impl FnOnce() + Send + 'static) -> Result<()> {
-        Gate::of(self).map(|gate| gate.run(Box::new(job)))
+        self.gate().map(|gate| gate.run(Box::new(job)))
     }
 
     /// Fails while any thread is in [`Stream::capture`](crate::Stream::capture) on this device.
     /// `what` is the call that would spoil that capture.
     pub fn expect_no_capture(&self, what: &'static str) -> Result<()> {
-        match Gate::of(self)?.lock().captures {
+        match self.gate()?.lock().captures {
             0 => Ok(()),
             _ => Err(GraphError::DeviceCapturing { what }.into()),
         }
@@ -74,7 +70,7 @@ pub(crate) struct Underway(Arc<Gate>);
 
 impl Underway {
     pub(crate) fn on(device: &Device) -> Result<Self> {
-        let gate = Gate::of(device)?;
+        let gate = device.gate()?.clone();
         let mut state = gate.lock();
         state.captures += 1;
         drop(gate.quiet.wait_timeout_while(state, PATIENCE, |state| state.jobs > 0));
