@@ -49,6 +49,16 @@ impl Slots {
 
 impl Drop for Handles {
     fn drop(&mut self) {
+        // A guard may have been forgotten, and a borrowed handle outlives the stream and workspace.
+        for slot in self.slots.0.iter_mut().map(Mutex::get_mut).filter(|slot| slot.is_changed()) {
+            let mut restore = || {
+                let _current = Current::enter(self.stream.device())?;
+                slot.restore()
+            };
+            if let Err(error) = restore().or_else(|_| restore()) {
+                tracing::warn!(%error, "a handle keeps a context's setting");
+            }
+        }
         if !self.slots.0.iter_mut().any(|slot| slot.get_mut().is_owned()) {
             return;
         }

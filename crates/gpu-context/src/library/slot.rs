@@ -39,6 +39,11 @@ impl Slot {
         self.raw.is_some() && self.owner.is_none()
     }
 
+    /// Whether [`restore`](Self::restore) has a setting to put back.
+    pub(super) fn is_changed(&self) -> bool {
+        self.their_stream.is_some() || self.their_math.is_some()
+    }
+
     /// Makes the handle if need be, and points it at `context`'s stream.
     pub(super) fn bind(&mut self, api: Api, context: &Context) -> Result<Raw> {
         self.api = Some(api);
