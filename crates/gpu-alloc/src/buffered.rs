@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use gpu_core::internal::{PassiveStream, or_leak};
 use gpu_core::sys::{Address, MemoryKind};
-use gpu_core::{Device, Error, PassiveStream, Result, Stream};
+use gpu_core::{Device, Error, Result, Stream};
 use slab::Slab;
 
 use crate::allocator::{check_stream, out_of_memory};
@@ -192,6 +193,6 @@ unsafe impl Allocator for Cache {
 
 impl Drop for Cache {
     fn drop(&mut self) {
-        crate::cleanup::or_leak("cached blocks", || self.shed(|_, _| false).map(drop));
+        or_leak("cached blocks", || self.shed(|_, _| false).map(drop));
     }
 }

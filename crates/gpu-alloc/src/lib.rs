@@ -38,7 +38,6 @@ mod allocator;
 mod block;
 mod buffer;
 mod buffered;
-mod cleanup;
 mod graph;
 mod heap;
 #[cfg(feature = "cudarc")]

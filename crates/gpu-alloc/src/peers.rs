@@ -6,10 +6,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use gpu_core::internal::not_forked;
 use gpu_core::sys::{Address, RawPool, Status};
 use gpu_core::{Device, Error, Result};
-
-use crate::sync::not_forked;
 
 /// Lets kernels and copies of `user` reach all memory that this crate has allocated on `owner`, and
 /// all that it will, for as long as `owner` stays open. It holds one way only, and repeating it

@@ -7,8 +7,8 @@ pub(crate) use loom::sync::{MutexGuard, atomic};
 #[cfg(not(loom))]
 pub(crate) use std::sync::{MutexGuard, atomic};
 
-use gpu_core::sys::fork;
-use gpu_core::{Error, Result};
+use gpu_core::Result;
+use gpu_core::internal::not_forked;
 
 #[cfg(loom)]
 type Inner<T> = loom::sync::Mutex<T>;
@@ -54,9 +54,4 @@ impl<T> Spin<T> {
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-#[inline]
-pub(crate) fn not_forked() -> Result<()> {
-    if fork::is_child() { Err(Error::Forked) } else { Ok(()) }
 }

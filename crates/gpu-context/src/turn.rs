@@ -3,7 +3,7 @@
 //! One lock covers them all, and its holder may take it again. With a lock for each, a thread that
 //! has the workspace and wants a handle would deadlock with one that has them the other way round.
 
-use gpu_core::sys::fork;
+use gpu_core::internal::not_forked;
 use parking_lot::{Mutex, MutexGuard, ReentrantMutex, ReentrantMutexGuard};
 
 use crate::{Error, Result};
@@ -24,10 +24,7 @@ impl Turn {
         slot: &'a Mutex<T>,
         what: &'static str,
     ) -> Result<Held<'a, T>> {
-        // The holder may not exist in a child.
-        if fork::is_child() {
-            return Err(gpu_core::Error::Forked.into());
-        }
+        not_forked()?;
         let turn = self.0.lock();
         Ok(Held { value: slot.try_lock().ok_or(Error::Reentered { what })?, _turn: turn })
     }

@@ -80,9 +80,7 @@ impl Copier {
         let Some(own) = &self.own else {
             return Ok(device.attached(|device| Ring::new(device, RING_BYTES))?);
         };
-        if gpu_core::sys::fork::is_child() {
-            return Err(gpu_core::Error::Forked.into());
-        }
+        gpu_core::internal::not_forked()?;
         let mut rings = lock(&own.rings);
         Ok(rings.iter().find(|ring| ring.device() == device).cloned().unwrap_or_else(|| {
             let ring = Arc::new(Ring::new(device.clone(), own.ring_bytes));

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use gpu_sys::fork;
 
+use crate::internal::not_forked;
 use crate::point::Point;
 use crate::{Device, Error, Result, Stream};
 
@@ -105,11 +106,7 @@ impl Stream {
     }
 
     fn callbacks(&self) -> Result<&Arc<Callbacks>> {
-        if fork::is_child() {
-            Err(Error::Forked)
-        } else {
-            Ok(self.0.callbacks.get_or_init(Arc::default))
-        }
+        not_forked().map(|()| self.0.callbacks.get_or_init(Arc::default))
     }
 }
 

@@ -63,6 +63,8 @@ pub enum GraphError {
 }
 
 /// State that a crate keeps in a capture and then in its graph, to take part in each replay.
+///
+/// Attachments nest, and hold locks over the launch. So none may use a buffer, or fail after it.
 pub trait Attachment: Any + Send + Sync {
     /// The closure has ended. Unless `succeeded`, no graph follows.
     fn captured(&self, succeeded: bool) {
@@ -73,12 +75,6 @@ pub trait Attachment: Any + Send + Sync {
     fn replay(&self, stream: &Stream, launch: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         let _ = stream;
         launch()
-    }
-
-    /// Whether it goes next to the launch, inside every attachment that says no. It is for one that
-    /// holds locks over the launch or must learn that it happened, and never fails after it.
-    fn is_innermost(&self) -> bool {
-        false
     }
 }
 
@@ -103,6 +99,7 @@ impl Capture {
     }
 
     /// The capture's attachment of type `T`, which `make` supplies the first time.
+    #[doc(hidden)]
     pub fn attachment<T: Attachment>(&self, make: impl FnOnce() -> T) -> Result<Arc<T>> {
         if let Some(found) = self.with_contents(|contents| contents.find())? {
             return Ok(found);

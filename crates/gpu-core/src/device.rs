@@ -9,6 +9,7 @@ use gpu_sys::{Annotation, ComputeCapability, Cuda, Driver, Properties, RawContex
 
 use crate::attached::Attached;
 use crate::gate::Gate;
+use crate::internal::not_forked;
 use crate::{Error, Result};
 
 thread_local! {
@@ -119,9 +120,9 @@ impl Device {
 
     /// Blocks until all of its streams are idle, other libraries' too. It is refused during a capture.
     pub fn synchronize(&self) -> Result<()> {
-        self.expect_no_capture("a wait for the whole device")?;
         let _span = tracing::trace_span!("synchronize", device = self.ordinal()).entered();
-        Ok(self.driver()?.synchronize(self.ordinal())?)
+        let wait = || Ok(self.driver()?.synchronize(self.ordinal())?);
+        self.unless_capturing("a wait for the whole device", wait)
     }
 
     /// Its primary context.
@@ -170,6 +171,7 @@ impl Device {
     /// assert_eq!(open()?.attached(|_| Name("third"))?.0, "third");
     /// # Ok::<(), gpu_core::Error>(())
     /// ```
+    #[doc(hidden)]
     pub fn attached<T: Any + Send + Sync>(&self, make: impl FnOnce(Self) -> T) -> Result<Arc<T>> {
         not_forked()?;
         Ok(self.0.attached.get_or_make(|| {
@@ -208,11 +210,6 @@ impl Device {
 fn cuda() -> Result<Arc<dyn Driver>> {
     not_forked()?;
     Ok(Cuda::load()?)
-}
-
-#[inline]
-fn not_forked() -> Result<()> {
-    if fork::is_child() { Err(Error::Forked) } else { Ok(()) }
 }
 
 impl PartialEq for Device {

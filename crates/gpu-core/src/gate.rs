@@ -27,24 +27,30 @@ impl Gate {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn run(&self, job: Box<dyn FnOnce() + Send>) {
-        struct Running<'a>(&'a Gate);
-
-        impl Drop for Running<'_> {
-            fn drop(&mut self) {
-                self.0.lock().jobs -= 1;
-                self.0.quiet.notify_all();
-            }
-        }
-
+    /// Counts a job as running, or gives the lock back if a capture is under way.
+    fn admit(&self) -> Result<Running<'_>, MutexGuard<'_, State>> {
         let mut state = self.lock();
         if state.captures > 0 {
-            return state.deferred.push(job);
+            return Err(state);
         }
         state.jobs += 1;
-        drop(state);
-        let _running = Running(self);
-        job();
+        Ok(Running(self))
+    }
+
+    fn run(&self, job: Box<dyn FnOnce() + Send>) {
+        match self.admit() {
+            Ok(_running) => job(),
+            Err(mut state) => state.deferred.push(job),
+        }
+    }
+}
+
+struct Running<'a>(&'a Gate);
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.0.lock().jobs -= 1;
+        self.0.quiet.notify_all();
     }
 }
 
@@ -55,13 +61,16 @@ impl Device {
         self.gate().map(|gate| gate.run(Box::new(job)))
     }
 
-    /// Fails while any thread is in [`Stream::capture`](crate::Stream::capture) on this device.
-    /// `what` is the call that would spoil that capture.
-    pub fn expect_no_capture(&self, what: &'static str) -> Result<()> {
-        match self.gate()?.lock().captures {
-            0 => Ok(()),
-            _ => Err(GraphError::DeviceCapturing { what }.into()),
-        }
+    /// Runs `call`, which covers the whole device, and holds back captures that begin meanwhile. It
+    /// fails instead while any thread is in [`Stream::capture`](crate::Stream::capture) here.
+    #[doc(hidden)]
+    pub fn unless_capturing<T>(
+        &self,
+        what: &'static str,
+        call: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let _running = self.gate()?.admit().map_err(|_| GraphError::DeviceCapturing { what })?;
+        call()
     }
 }
 

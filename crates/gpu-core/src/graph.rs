@@ -4,10 +4,11 @@ use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use gpu_sys::{RawGraph, fork};
+use gpu_sys::RawGraph;
 
+use crate::internal::{Attachment, not_forked};
 use crate::point::Point;
-use crate::{Attachment, Error, GraphError, Result, Stream, capture};
+use crate::{GraphError, Result, Stream, capture};
 
 /// What a capture has been given to keep.
 #[derive(Default)]
@@ -35,17 +36,15 @@ pub struct Graph {
 }
 
 impl Graph {
-    pub(crate) fn new(raw: RawGraph, stream: Stream, mut contents: Contents) -> Self {
-        contents.attachments.sort_by_key(|each| each.is_innermost());
+    pub(crate) fn new(raw: RawGraph, stream: Stream, contents: Contents) -> Self {
         Self { raw, stream, contents, last: Mutex::new(None) }
     }
 
     /// Queues the work again on [`stream`](Self::stream), which first waits for other streams' uses
     /// of its buffers, as it would for the same calls made one by one.
     pub fn replay(&self) -> Result<()> {
-        if fork::is_child() {
-            return Err(Error::Forked);
-        } else if capture::target().is_some() {
+        not_forked()?;
+        if capture::target().is_some() {
             return Err(GraphError::NotCapturable { what: "a replay" }.into());
         }
         let _span = tracing::trace_span!("replay", stream = self.stream.index()).entered();
@@ -74,6 +73,7 @@ impl Graph {
     }
 
     /// The attachment of type `T` that its capture was given, if any.
+    #[doc(hidden)]
     pub fn attachment<T: Attachment>(&self) -> Option<Arc<T>> {
         self.contents.find()
     }

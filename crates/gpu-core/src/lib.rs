@@ -30,6 +30,8 @@ mod device;
 mod error;
 mod gate;
 mod graph;
+#[doc(hidden)]
+pub mod internal;
 mod kernel;
 mod module;
 mod out_of_memory;
@@ -41,7 +43,7 @@ mod stream_index;
 
 pub use argument::{Argument, Arguments, ByValue};
 pub use byte_size::ByteSize;
-pub use capture::{Attachment, Capture, GraphError};
+pub use capture::{Capture, GraphError};
 pub use device::{Device, MemoryInfo, driver_calls};
 pub use error::{Error, Result};
 pub use gpu_sys as sys;
@@ -50,6 +52,5 @@ pub use graph::Graph;
 pub use kernel::{Kernel, KernelError};
 pub use module::Module;
 pub use out_of_memory::{Limit, OutOfMemory};
-pub use passive::PassiveStream;
 pub use range::ProfileRange;
 pub use stream::Stream;

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use gpu_sys::{RawModule, Status};
 
-use crate::{Device, Error, Kernel, KernelError, PassiveStream, Result, Stream};
+use crate::internal::{PassiveStream, not_forked, twice};
+use crate::{Device, Error, Kernel, KernelError, Result, Stream};
 
 /// Device code, loaded on one device. Clones are the same module, and its kernels keep it loaded.
 ///
@@ -104,9 +105,8 @@ impl Module {
         self.device().expect_same(stream.device(), "kernel")?;
         if let Some(capture) = stream.as_capture() {
             return capture.keep_alive(self.clone());
-        } else if gpu_sys::fork::is_child() {
-            return Err(Error::Forked);
         }
+        not_forked()?;
         let mut streams = self.0.streams.lock().unwrap_or_else(PoisonError::into_inner);
         self.0.latest.store(stream.index(), Relaxed);
         if !streams.iter().any(|known| *known == *stream) {
@@ -144,9 +144,8 @@ impl Drop for Inner {
             Ok(unsafe { device.driver()?.module_unload(device.ordinal(), raw) }?)
         };
         let leak = |error: Error| tracing::warn!(%error, "leaking a module");
-        let settled = settle().or_else(|_| settle());
         let job = move || unload().unwrap_or_else(leak);
-        settled.and_then(|()| self.device.between_captures(job)).unwrap_or_else(leak);
+        twice(settle).and_then(|()| self.device.between_captures(job)).unwrap_or_else(leak);
     }
 }
 

@@ -72,10 +72,11 @@ impl Event {
     /// needs a CUDA 12.5 driver, is refused during a capture on the device, and spoils another
     /// library's.
     pub fn record_device(&mut self, device: &Device) -> Result<()> {
-        device.expect_no_capture("an event for the whole device")?;
         let raw = self.bind(device)?;
-        // SAFETY: the event is live, and `bind` has checked its device.
-        unsafe { device.driver()?.event_record_device(device.ordinal(), raw) }?;
+        device.unless_capturing("an event for the whole device", || {
+            // SAFETY: the event is live, and `bind` has checked its device.
+            Ok(unsafe { device.driver()?.event_record_device(device.ordinal(), raw) }?)
+        })?;
         (self.recorded, self.captured) = (true, None);
         Ok(())
     }

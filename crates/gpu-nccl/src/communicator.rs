@@ -6,10 +6,11 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use gpu_core::Device;
+use gpu_core::internal::not_forked;
 use gpu_sys::nccl::RawComm;
 
 use crate::log::Stage;
-use crate::shared::{Shared, lock, not_forked};
+use crate::shared::{Shared, lock};
 use crate::{Builder, Cause, Dump, Error, Rendezvous, Result, UniqueId, Work};
 
 /// How long NCCL gets to let go of a communicator that has no work left.

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use gpu_core::Device;
+use gpu_core::internal::not_forked;
 
-use crate::shared::{lock, not_forked};
+use crate::shared::lock;
 use crate::{Builder, Communicator, Rendezvous, Result};
 
 /// Locked while its communicator forms, so that other keys need not wait.

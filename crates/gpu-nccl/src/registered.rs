@@ -12,8 +12,9 @@ use gpu_sys::nccl::RawRegistration;
 
 use crate::handles::warn;
 use crate::log::Stage;
-use crate::shared::{Shared, lock, nccl, not_forked};
+use crate::shared::{Shared, lock, nccl};
 use crate::{Communicator, Error, Result};
+use gpu_core::internal::not_forked;
 
 /// A buffer that is registered with a communicator. It is used as any other.
 ///
@@ -102,6 +103,13 @@ impl Shared {
         let mut log = self.log();
         log.freeing.retain(|thread| !thread.is_finished());
         log.freeing.extend(freeing);
+    }
+}
+
+impl<T: Pod + Send + Sync> Registered<T> {
+    /// As [`Buffer::hand_off`].
+    pub fn hand_off(&mut self) -> Result<()> {
+        Ok(self.buffer.hand_off()?)
     }
 }
 

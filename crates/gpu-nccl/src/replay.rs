@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use gpu_core::{Attachment, Stream};
+use gpu_core::Stream;
+use gpu_core::internal::Attachment;
 
 use crate::log::Ticket;
 use crate::shared::{Shared, lock};
@@ -43,10 +44,6 @@ impl Drop for Admitted<'_> {
 }
 
 impl Attachment for Captured {
-    fn is_innermost(&self) -> bool {
-        true
-    }
-
     fn replay(
         &self,
         stream: &Stream,

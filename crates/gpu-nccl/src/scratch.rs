@@ -50,7 +50,7 @@ impl Scratch {
         // SAFETY: the caller holds the stream, which alone uses the table, and gives bytes of its
         // size. They are left alone until the copy is known to be over, or else for ever.
         unsafe { driver.copy(ordinal, to, from, bytes.len(), stream.raw()) }?;
-        if let Err(error) = stream.synchronize().or_else(|_| stream.synchronize()) {
+        if let Err(error) = gpu_core::internal::twice(|| stream.synchronize()) {
             std::mem::forget(bytes);
             return Err(error.into());
         }

@@ -6,15 +6,13 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use gpu_core::Device;
+use gpu_core::internal::not_forked;
 use gpu_event::EventPool;
-use gpu_sys::fork;
 use gpu_sys::nccl::{Collectives, Membership, RawComm};
 
 use crate::log::{Log, Stage, Ticket};
 use crate::scratch::Scratch;
-use crate::{
-    Builder, Cause, CoreError, Dump, Error, Failure, OperationState, Result, UniqueId, dump,
-};
+use crate::{Builder, Cause, Dump, Error, Failure, OperationState, Result, UniqueId, dump};
 
 /// Who a rank is. Fixed before the communicator forms.
 pub(crate) struct Identity {
@@ -48,11 +46,6 @@ pub(crate) struct Shared {
 /// Nothing here leaves its data broken if it panics, so poison means nothing.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// A forked child has no watchdog, and may have inherited a held lock.
-pub(crate) fn not_forked() -> Result<()> {
-    if fork::is_child() { Err(CoreError::Forked.into()) } else { Ok(()) }
 }
 
 #[inline]

@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use gpu_core::Stream;
+use gpu_core::internal::not_forked;
 use gpu_sys::RawStream;
 use gpu_sys::nccl::{Call, Pattern, Progress};
 
 use crate::deadline::Deadline;
 use crate::log::{Stage, Ticket};
 use crate::plan::Plan;
-use crate::shared::{Shared, lock, nccl, not_forked};
+use crate::shared::{Shared, lock, nccl};
 use crate::{Cause, Communicator, Error, Result, Work, replay};
 
 /// An operation that has passed its checks.

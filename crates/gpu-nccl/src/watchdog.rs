@@ -15,8 +15,9 @@ use crate::deadline::Deadline;
 use crate::handles::{Handles, Origin, warn};
 use crate::log::{Log, Stage};
 use crate::scratch::Scratch;
-use crate::shared::{Identity, Shared, nccl, not_forked};
+use crate::shared::{Identity, Shared, nccl};
 use crate::{Cause, Communicator, CoreError, Error, OperationKind, Result};
+use gpu_core::internal::not_forked;
 
 pub(crate) const NAME: &str = "gpu-nccl-watchdog";
 const TICK: Duration = Duration::from_millis(20);
@@ -75,12 +76,7 @@ struct Watchdog {
 impl Watchdog {
     fn form(who: Identity, origin: Origin) -> Result<Self> {
         // Queries from this thread must not spoil another library's capture.
-        warn(
-            who.device
-                .driver()
-                .and_then(|d| Ok(d.relax_thread(who.place.device)?))
-                .map_err(Error::from),
-        );
+        warn(who.device.relax_thread().map_err(Error::from));
         let (handles, turn) = (Handles::form(&who, origin)?, Mutex::new(()));
         let scratch = match Scratch::new(&who.device, who.place.size) {
             Ok(scratch) => Arc::new(scratch),

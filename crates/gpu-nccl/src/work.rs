@@ -7,11 +7,12 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use gpu_core::internal::not_forked;
 use gpu_core::{GraphError, Stream};
 
 use crate::deadline::Deadline;
 use crate::log::Ticket;
-use crate::shared::{Shared, not_forked};
+use crate::shared::Shared;
 use crate::{CoreError, Result};
 
 /// How often a blocked thread looks for a failure that has not released its stream.

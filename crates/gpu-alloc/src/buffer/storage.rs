@@ -5,6 +5,7 @@ use std::mem::{self, ManuallyDrop};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use gpu_core::internal::{not_forked, twice};
 use gpu_core::sys::{Address, Annotation, fork};
 use gpu_core::{Capture, Device, Result, Stream};
 
@@ -13,7 +14,7 @@ use super::uses::{Mode, Uses};
 use crate::graph::Footprint;
 use crate::heap::HeapRef;
 use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use crate::sync::{Mutex, MutexGuard, not_forked};
+use crate::sync::{Mutex, MutexGuard};
 use crate::{Allocator, Block, Rejected, Request};
 
 /// What may still be queued, as far as the host has seen.
@@ -293,7 +294,7 @@ impl Storage {
         if matches!(*owner, Owner::Gone) {
             return Ok(());
         }
-        let moved = crate::cleanup::twice(|| self.gather(&owner))?;
+        let moved = twice(|| self.gather(&owner))?;
         let stream = moved.as_ref().unwrap_or(&self.origin);
         match &*owner {
             Owner::Heap(heap) => {

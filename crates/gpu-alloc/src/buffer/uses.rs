@@ -7,8 +7,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use gpu_core::internal::PassiveStream;
 use gpu_core::sys::Address;
-use gpu_core::{PassiveStream, Result, Stream};
+use gpu_core::{Result, Stream};
 use gpu_event::Event;
 
 use super::graphs::InGraphs;

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
+use gpu_core::internal::Attachment;
 use gpu_core::sys::{Address, MemoryKind};
-use gpu_core::{Attachment, Capture, Result, Stream};
+use gpu_core::{Capture, Result, Stream};
 
 use super::scratch::Scratch;
 use crate::buffer::{CaptureId, Hold, Mode, Record, Storage, Uses};
@@ -157,10 +158,6 @@ impl Role {
 }
 
 impl Attachment for Footprint {
-    fn is_innermost(&self) -> bool {
-        true
-    }
-
     fn captured(&self, succeeded: bool) {
         if let Err(error) = self.finish(succeeded) {
             tracing::warn!(%error, "leaking a capture's buffers");

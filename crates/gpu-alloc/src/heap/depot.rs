@@ -3,7 +3,8 @@
 use std::ops::{Deref, DerefMut};
 use std::thread::{self, ThreadId};
 
-use gpu_core::{Device, PassiveStream, Result, Stream};
+use gpu_core::internal::PassiveStream;
+use gpu_core::{Device, Result, Stream};
 use gpu_event::EventPool;
 
 use super::backing::Backing;

@@ -4,6 +4,7 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use gpu_core::internal::not_forked;
 use gpu_core::sys::{MemoryKind, fork};
 use gpu_core::{Device, Limit, Result, Stream};
 
@@ -13,7 +14,7 @@ use super::lane::{Lanes, Placed, Ticket};
 use super::shared::Shared;
 use super::trim::Wait;
 use crate::allocator::check_stream;
-use crate::sync::{Mutex, not_forked};
+use crate::sync::Mutex;
 use crate::{Allocator, Block, Issuer, Rejected, Request, Usage};
 
 /// The one counted owner of a heap. When it goes, each lane that has blocks out takes a count of its

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use gpu_core::internal::or_leak;
 use gpu_core::sys::{Address, RawPage};
 use gpu_core::{Device, Result};
 
 use super::pages::Page;
-use crate::cleanup::or_leak;
 use crate::peers::Peers;
 
 pub(super) struct Mapper {

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use gpu_core::internal::or_leak;
 use gpu_core::sys::{Address, RawPage};
 use gpu_core::{Device, Error, Limit, Result};
 
@@ -16,7 +17,6 @@ use super::mapper::Mapper;
 
 use super::windows::Windows;
 use crate::allocator::is_exhausted;
-use crate::cleanup::or_leak;
 use crate::placement::{Arena, Extent, Holes, stitch};
 
 /// Addresses are reserved for this many times the device's memory, to leave room for holes.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use gpu_core::internal::not_forked;
 use gpu_core::sys::{Address, Annotation, RawStream};
 use gpu_core::{Error, Result, Stream};
 
@@ -13,7 +14,6 @@ use super::{Heap, HeapHandle};
 use crate::Request;
 
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use crate::sync::not_forked;
 
 /// Stands in for the id of the legacy stream, which is never destroyed and so need not be asked.
 const LEGACY_ID: u64 = u64::MAX;

@@ -3,14 +3,14 @@
 use std::sync::Weak;
 
 use gpu_core::sys::MemoryKind;
-use gpu_core::{Device, Limit, Result};
+use gpu_core::{Device, Limit, Result, internal};
 
 use super::HeapStatistics;
 use super::depot::{Depot, Locked};
 use super::lane::Lanes;
 use super::trim::Wait;
 use crate::sync::Mutex;
-use crate::{Issuer, Usage, cleanup};
+use crate::{Issuer, Usage};
 
 pub(crate) struct Shared {
     pub(super) lanes: Lanes,
@@ -66,6 +66,6 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        cleanup::or_leak("a heap's memory", || self.trim(u64::MAX, Wait::ForAll));
+        internal::or_leak("a heap's memory", || self.trim(u64::MAX, Wait::ForAll));
     }
 }

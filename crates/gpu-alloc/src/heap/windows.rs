@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use gpu_core::Result;
+use gpu_core::internal::or_leak;
 use gpu_core::sys::Address;
 use gpu_event::Event;
 
@@ -13,7 +14,6 @@ use super::HeapStatistics;
 use super::lane::{Lane, Placed};
 use super::mapper::Mapper;
 use super::pages::Page;
-use crate::cleanup::or_leak;
 use crate::placement::Extent;
 use crate::placement::stitch::{self, Piece};
 

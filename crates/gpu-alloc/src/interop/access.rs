@@ -9,6 +9,7 @@ use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, LaunchArgs, PushKernelArg,
     SyncOnDrop,
 };
+use gpu_core::internal::twice;
 use gpu_core::sys::Address;
 use gpu_core::{Device, Error, Result};
 
@@ -98,7 +99,7 @@ impl<'a, T> Leave<'a, T> {
         }
         // The buffer will not hear of this stream, so the host must see the work end. As it blocks
         // anyway, it may as well block first too, which serves for a stream of any context.
-        if let Err(error) = crate::cleanup::twice(|| self.stream.synchronize()) {
+        if let Err(error) = twice(|| self.stream.synchronize()) {
             tracing::warn!(%error, "cannot order a call of cudarc's");
             // There is no way to return an error. The call fails on a null address, and cudarc reports
             // the recorded one at its next call.

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
 
+use gpu_core::internal::twice;
 use gpu_core::{Device, Result};
 
 thread_local! {
@@ -52,7 +53,7 @@ fn pop(device: &Device) {
         // SAFETY: the caller has found this device's push at the top of the stack.
         Ok(unsafe { device.driver()?.context_pop(device.ordinal()) }?)
     };
-    if let Err(error) = attempt().or_else(|_| attempt()) {
+    if let Err(error) = twice(attempt) {
         tracing::warn!(%error, "leaving a device current");
     }
 }

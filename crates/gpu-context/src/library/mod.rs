@@ -15,6 +15,7 @@ use std::sync::Arc;
 use api::{Api, Raw};
 use current::Current;
 use gpu_core::Stream;
+use gpu_core::internal::twice;
 use parking_lot::Mutex;
 use slot::Slot;
 
@@ -51,11 +52,11 @@ impl Drop for Handles {
     fn drop(&mut self) {
         // A guard may have been forgotten, and a borrowed handle outlives the stream and workspace.
         for slot in self.slots.0.iter_mut().map(Mutex::get_mut).filter(|slot| slot.is_changed()) {
-            let mut restore = || {
+            let restore = || {
                 let _current = Current::enter(self.stream.device())?;
                 slot.restore()
             };
-            if let Err(error) = restore().or_else(|_| restore()) {
+            if let Err(error) = twice(restore) {
                 tracing::warn!(%error, "a handle keeps a context's setting");
             }
         }
@@ -65,8 +66,7 @@ impl Drop for Handles {
         let (mut slots, stream) = (std::mem::take(&mut self.slots), self.stream.clone());
         let leak = |error: crate::Error| tracing::warn!(%error, "leaking library handles");
         // The libraries wait for the whole device as they destroy a handle.
-        let job =
-            move || slots.destroy(&stream).or_else(|_| slots.destroy(&stream)).unwrap_or_else(leak);
+        let job = move || twice(|| slots.destroy(&stream)).unwrap_or_else(leak);
         self.stream.device().between_captures(job).unwrap_or_else(|error| leak(error.into()));
     }
 }
@@ -99,7 +99,7 @@ impl<T> Deref for Handle<'_, T> {
 impl<T> Drop for Handle<'_, T> {
     fn drop(&mut self) {
         let slot = &mut self.slot.value;
-        if let Err(error) = slot.restore().or_else(|_| slot.restore()) {
+        if let Err(error) = twice(|| slot.restore()) {
             tracing::warn!(%error, "a handle keeps a setting until its next use");
         }
     }

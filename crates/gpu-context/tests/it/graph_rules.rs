@@ -87,3 +87,19 @@ on_both! {
     }
 
 }
+
+on_both! {
+    fn a_hand_off_inside_a_capture_does_not_hide_the_pools_other_replays(rig) {
+        let ([stream, other], memory) = (rig.streams(), Heap::new(rig.device())?);
+        let mut pool = GraphPool::new(&stream);
+        let (first, ()) = pool.capture(|stream| memory.zeroed::<u8>(256, stream).map(drop))?;
+        let (_second, mut out) = pool.capture(|stream| {
+            let mut out = memory.zeroed::<u8>(256, stream)?;
+            out.hand_off()?;
+            std::thread::scope(|scope| scope.spawn(|| first.replay()).join().unwrap())?;
+            Ok::<_, CoreError>(out)
+        })?;
+        out.fill_bytes(1, &other)?;
+        assert_eq!(download(&Context::new(rig.device())?, &out)?, [1; 256]);
+    }
+}

@@ -19,7 +19,5 @@ mod kernels;
 ))]
 mod libraries;
 mod programs;
-#[cfg(feature = "nccl")]
-mod review;
 mod words;
 mod workspace;

@@ -10,6 +10,7 @@ use std::mem;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use gpu_core::internal::or_leak;
 use gpu_core::sys::{Address, Annotation, MemoryKind, Status, fork};
 use gpu_core::{Device, Stream};
 use gpu_event::{Event, EventPool};
@@ -258,7 +259,7 @@ impl Drop for Ring {
         let shelves =
             [&self.pinned, &self.ordinary].map(|shelf| mem::take(&mut lock(&shelf.state).resting));
         for Segment { address, last, ordinary, .. } in shelves.into_iter().flatten() {
-            let free = || -> Result<()> {
+            let free = || -> gpu_core::Result<()> {
                 last.iter().try_for_each(|(_, event)| event.synchronize())?;
                 if !ordinary.is_empty() {
                     return Ok(());
@@ -266,8 +267,7 @@ impl Drop for Ring {
                 // SAFETY: the segment is the ring's own, and its last use has run.
                 Ok(unsafe { device.driver()?.free(device.ordinal(), MemoryKind::Pinned, address) }?)
             };
-            if let Err(error) = free().or_else(|_| free()) {
-                tracing::warn!(%error, "leaking staging memory");
+            if !or_leak("staging memory", free) {
                 mem::forget(ordinary);
                 idle = false;
             }

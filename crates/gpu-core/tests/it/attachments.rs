@@ -4,7 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use gpu_core::{Attachment, Error, Result, Stream};
+use gpu_core::internal::Attachment;
+use gpu_core::{Error, Result, Stream};
 use gpu_testkit::{Rig, Schedule, Sim};
 
 struct Faulty;

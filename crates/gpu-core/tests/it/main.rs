@@ -2,4 +2,5 @@
 
 mod attachments;
 mod devices;
+mod gate;
 mod streams;

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
-use gpu_core::{Device, Error, PassiveStream, RawStream, Stream};
+use gpu_core::internal::PassiveStream;
+use gpu_core::{Device, Error, RawStream, Stream};
 use gpu_testkit::{Sim, on_both};
 
 on_both! {

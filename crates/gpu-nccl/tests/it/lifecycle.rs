@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 use std::time::Duration;
 
+use gpu_alloc::Direct;
 use gpu_nccl::{Cause, CoreError, Error, Manager, OperationState, Reduction, UniqueId};
 use gpu_sys::nccl::{Collectives, Membership};
 use gpu_testkit::{Rig, Sim};
@@ -162,6 +163,36 @@ fn a_manager_forms_each_communicator_once() {
         assert_eq!(sum_of_ranks(at, &manager.world()?)?, 6);
         assert_eq!(manager.remove("pair", &pair).unwrap().id(), first.id());
         assert_ne!(manager.get("pair", &pair)?.id(), first.id());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_registered_buffer_whose_free_blocks_does_not_stop_the_watchdog() {
+    on_sim(1, |at| {
+        let options = options().timeout(Duration::from_millis(200));
+        let (comm, _held) = (options.join(&at.rendezvous, &at.device)?, hold(at));
+        drop(comm.register(Direct::device(&at.device)?.zeroed::<u32>(8, &at.stream)?)?);
+        let outcome = comm.barrier(&at.stream)?.synchronize_timeout(Duration::from_secs(5));
+        assert!(matches!(outcome, Err(Error::Failed(_))), "{outcome:?}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_replay_beside_a_shutdown_is_refused_or_watched() {
+    on_sim(1, |at| {
+        for round in 0..10 {
+            let (comm, mut x) = (at.join()?, at.upload(&[1u32]));
+            let (graph, _) =
+                at.stream.capture(|on| comm.all_reduce_in_place(&mut x, Reduction::Sum, on))?;
+            let queued = thread::scope(|scope| {
+                let replays = scope.spawn(|| (0..).take_while(|_| graph.replay().is_ok()).count());
+                thread::sleep(Duration::from_micros(500 + round));
+                comm.shutdown().map(|()| replays.join().unwrap())
+            })?;
+            assert_eq!(comm.dump()?.collectives, queued as u64);
+        }
         Ok(())
     });
 }
