@@ -19,7 +19,9 @@ pub(crate) const GROUP: Group = Group { prefixes: &["nccl/"], run };
 /// Tells this program that it is a rank: `RANK FOLDER`.
 const VARIABLE: &str = "GPURT_BENCH_RANK";
 /// Processes take turns on a GPU, so each operation costs milliseconds there.
-const ROUNDS: usize = 30;
+const ROUNDS: usize = 48;
+/// The raw call, the same with an event after it as any watchdog needs, and our two modes.
+const SIDES: usize = 4;
 const BATCH: usize = 10;
 const LEN: usize = 256;
 
@@ -44,8 +46,9 @@ fn run(rows: &mut Rows) -> Result<()> {
     let text = String::from_utf8_lossy(&first.stdout);
     let figures =
         text.lines().find_map(|line| line.strip_prefix("medians ")).context("no figures")?;
-    let [raw, uniform, other]: [f64; 3] = serde_json::from_str(figures)?;
+    let [raw, marked, uniform, other]: [f64; SIDES] = serde_json::from_str(figures)?;
     rows.add("nccl/enqueue", uniform, raw, "ns");
+    rows.add("nccl/enqueue-against-event", uniform, marked, "ns");
     rows.add("nccl/enqueue-not-uniform", other, raw, "ns");
     Ok(())
 }
@@ -75,28 +78,28 @@ fn measure(rank: u32, folder: &str) -> Result<()> {
     let (from, to, RawComm(comm)) = (x.address(), y.address(), uniform.raw());
     let comm = ptr::without_provenance_mut(comm);
 
-    let mut times = [Vec::new(), Vec::new(), Vec::new()];
-    for turn in 0..3 * ROUNDS {
+    let (mut times, mut event) = ([const { Vec::new() }; SIDES], gpu_event::Event::new());
+    for turn in 0..SIDES * ROUNDS {
         // No side always follows the same other.
-        let side = (turn + turn / 3) % 3;
+        let side = (turn + turn / SIDES) % SIDES;
         let mut batch = |call: &mut dyn FnMut() -> Result<()>| {
             (0..BATCH).try_for_each(|_| {
                 let start = Instant::now();
                 call().map(|()| times[side].push(start.elapsed()))
             })
         };
-        if side == 0 {
+        if side < 2 {
             in_context(&device, || {
                 batch(&mut || {
                     // SAFETY: the buffers are at home on the stream, and no other call is under way.
                     let status =
                         unsafe { all_reduce(from, to, LEN, FLOAT, SUM, comm, stream.raw()) };
                     ensure!(status == 0, "ncclAllReduce returned {status}");
-                    Ok(())
+                    if side == 1 { Ok(event.record(&stream)?) } else { Ok(()) }
                 })
             })?;
         } else {
-            let comm = if side == 1 { &uniform } else { &other };
+            let comm = if side == 2 { &uniform } else { &other };
             batch(&mut || Ok(comm.all_reduce(&x, &mut y, Reduction::Sum, &stream).map(drop)?))?;
         }
         // The watchdog does not see raw calls, and so would not end a plain synchronize.

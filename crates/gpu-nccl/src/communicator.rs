@@ -112,7 +112,8 @@ impl Communicator {
         not_forked()?;
         let log = self.shared().log();
         log.expect_sound()?;
-        Ok(Work::of(log.pending.iter().map(|(_, ticket)| (self.shared().clone(), ticket.clone()))))
+        let parts = log.pending.iter().map(|(_, ticket)| (self.shared().clone(), ticket.clone()));
+        Ok(Work::queued(parts.collect()))
     }
 
     /// Blocks until all that is [`outstanding`](Self::outstanding) has finished.

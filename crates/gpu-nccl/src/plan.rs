@@ -8,6 +8,7 @@ use gpu_sys::{Address, RawStream};
 use crate::OperationKind::{self, *};
 use crate::builder::check_rank;
 use crate::shared::nccl;
+use crate::submit::Few;
 use crate::{Communicator, CoreError, Element, Error, Operation, OperationState, Result};
 
 /// It borrows its buffers, and declares their use only when it is submitted.
@@ -182,7 +183,7 @@ impl<'a> Plan<'a> {
         &mut self,
         comm: &Communicator,
         (stream, raw): (&Stream, RawStream),
-        calls: &mut Vec<Call>,
+        calls: &mut Few<Call>,
     ) -> Result<()> {
         let input = self.input.as_ref().map(|view| view.read_on(stream)).transpose()?;
         let output = self.output.as_mut().map(|view| view.write_on(stream)).transpose()?;

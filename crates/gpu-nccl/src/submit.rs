@@ -15,6 +15,9 @@ use crate::plan::Plan;
 use crate::shared::{Shared, lock, nccl};
 use crate::{Cause, Communicator, Error, Result, Work, replay};
 
+/// A list that allocates nothing for a single operation.
+pub(crate) type Few<T> = smallvec::SmallVec<[T; 1]>;
+
 /// An operation that has passed its checks.
 pub(crate) struct Item<'a> {
     comm: &'a Communicator,
@@ -32,15 +35,15 @@ impl<'a> Item<'a> {
 /// Queues the items as one group. Until the tickets are in the logs, an error changes nothing.
 pub(crate) fn submit(items: &mut [Item<'_>]) -> Result<Work> {
     not_forked()?;
-    let Some(first) = items.first() else { return Ok(Work::of([])) };
+    let Some(first) = items.first() else { return Ok(Work::queued(Few::new())) };
     let capturing = first.stream.is_capturing()?;
     items[1..].iter().try_for_each(|item| expect_alike(first, item, capturing))?;
 
     // In one order, so that groups which share communicators cannot deadlock on their turns.
-    let mut comms: Vec<&Shared> = items.iter().map(|item| &**item.comm.shared()).collect();
-    comms.sort_unstable_by_key(|shared| shared.raw);
+    let mut comms: Few<&Shared> = items.iter().map(|item| &**item.comm.shared()).collect();
+    comms.sort_unstable_by_key(|&shared| std::ptr::from_ref(shared));
     comms.dedup_by(|a, b| std::ptr::eq(*a, *b));
-    let mut calls = Vec::with_capacity(items.len());
+    let mut calls = Few::with_capacity(items.len());
     for Item { comm, stream, plan } in &mut *items {
         stream.expect_not_target()?;
         stream.as_capture().map_or(Ok(()), |capture| capture.expect_open())?;
@@ -49,9 +52,9 @@ pub(crate) fn submit(items: &mut [Item<'_>]) -> Result<Work> {
     }
     comms.iter().try_for_each(|shared| expect_own_sends_received(shared, &calls))?;
 
-    let turns: Vec<_> = comms.iter().map(|shared| lock(&shared.turn)).collect();
+    let turns: Few<_> = comms.iter().map(|shared| lock(&shared.turn)).collect();
     comms.iter().try_for_each(|shared| shared.log().expect_open())?;
-    let mut tickets = Vec::with_capacity(items.len());
+    let mut tickets = Few::with_capacity(items.len());
     let mut in_progress = false;
     let queued = (|| {
         for Item { comm, stream, plan } in &*items {
@@ -79,7 +82,7 @@ pub(crate) fn submit(items: &mut [Item<'_>]) -> Result<Work> {
     comms.iter().filter(|_| capturing).for_each(|shared| shared.log().capturing = None);
     match queued {
         Ok(()) if capturing => Ok(Work::captured(tickets)),
-        Ok(()) => Ok(Work::from_parts(tickets)),
+        Ok(()) => Ok(Work::queued(tickets)),
         Err(error) if tickets.is_empty() => Err(error),
         Err(error) => {
             // The ranks are out of step now, and nothing can bring them back.

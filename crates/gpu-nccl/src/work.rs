@@ -13,6 +13,7 @@ use gpu_core::{GraphError, Stream};
 use crate::deadline::Deadline;
 use crate::log::Ticket;
 use crate::shared::Shared;
+use crate::submit::Few;
 use crate::{CoreError, Result};
 
 /// How often a blocked thread looks for a failure that has not released its stream.
@@ -25,21 +26,17 @@ type Part = (Arc<Shared>, Arc<Ticket>);
 /// It alone tells a result from an abort, after which the stream reports success. It can be awaited
 /// on any executor.
 pub struct Work {
-    parts: Vec<Part>,
+    parts: Few<Part>,
     captured: bool,
 }
 
 impl Work {
-    pub(crate) fn of(parts: impl IntoIterator<Item = Part>) -> Self {
-        Self::from_parts(parts.into_iter().collect())
-    }
-
     #[inline]
-    pub(crate) fn from_parts(parts: Vec<Part>) -> Self {
+    pub(crate) fn queued(parts: Few<Part>) -> Self {
         Self { parts, captured: false }
     }
 
-    pub(crate) fn captured(parts: Vec<Part>) -> Self {
+    pub(crate) fn captured(parts: Few<Part>) -> Self {
         Self { parts, captured: true }
     }
 
