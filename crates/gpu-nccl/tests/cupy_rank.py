@@ -1,4 +1,4 @@
-"""Rank 1 of 2, through CuPy's NCCL. It leaves the id in the folder that it is given."""
+"""Rank 1 of 2, through CuPy's NCCL. It leaves the id, and its library's path, in the folder."""
 
 import sys
 from pathlib import Path
@@ -10,6 +10,9 @@ from cupy.cuda import nccl
 
 def main(folder: Path) -> None:
     unique = nccl.get_unique_id()
+    mapped = Path("/proc/self/maps").read_text().splitlines()
+    library = next(line.split(maxsplit=5)[5] for line in mapped if "/libnccl.so" in line)
+    (folder / "library").write_text(library)
     # Bytes in recent versions, and a tuple of signed numbers before.
     (folder / "draft").write_bytes(bytes(byte & 0xFF for byte in unique))
     (folder / "draft").rename(folder / "id")

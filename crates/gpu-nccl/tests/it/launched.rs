@@ -6,14 +6,13 @@ use std::{env, fs};
 use gpu_nccl::{Device, Reduction, Rendezvous, UniqueId};
 
 use crate::features::sum_of_ranks;
-use crate::job::{Outcome, PATIENCE, Rank, options, until};
+use crate::job::{Outcome, PATIENCE, Rank, options};
 
 #[test]
 #[ignore = "one rank of nccl-cupy.sh"]
 fn beside_cupy() -> Outcome {
     let folder = PathBuf::from(env::var("GPURT_TEST_FOLDER")?);
     let at = Rank::new(0, 2, &Device::open(0)?, &folder);
-    until(|| folder.join("id").exists());
     let id = UniqueId::from_bytes(&fs::read(folder.join("id"))?)?;
     let comm = options().with_id(&id, 0, 2, &at.device)?;
     let mut x = at.upload(&[1f32, 2.0, 3.0]);

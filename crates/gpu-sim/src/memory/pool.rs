@@ -21,7 +21,7 @@ struct Pool {
     queued: u64,
     /// Freed since the host last saw any work complete.
     unseen: u64,
-    /// Freed by a plain free since the last synchronize. CUDA still counts it as used.
+    /// Freed by a plain free. CUDA goes on counting it as used.
     lingering: u64,
     destroyed: bool,
 }
@@ -50,7 +50,6 @@ impl Memory {
     /// What a synchronize does to the pools of `device`.
     pub(crate) fn shrink_pools(&mut self, device: u32) {
         for pool in self.pools.all.values_mut().filter(|pool| pool.device == device) {
-            pool.lingering = 0;
             self.devices[device as usize].used -= pool.shrink(pool.keep);
         }
     }

@@ -11,6 +11,12 @@ const ZERO: *const c_void = (&0f32 as *const f32).cast();
 #[ignore = "needs a GPU"]
 fn cuda_cudnn_convolves_with_the_workspace_at_once_and_in_a_graph() {
     use cudarc::cudnn::sys::*;
+    use cudnnConvolutionFwdAlgo_t::*;
+    const ALGORITHMS: [cudnnConvolutionFwdAlgo_t; 3] = [
+        CUDNN_CONVOLUTION_FWD_ALGO_FFT,
+        CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED,
+        CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM,
+    ];
     // Two images of three planes of 12 by 12, and four filters of 3 by 3.
     let (images, filters) = (floats(1, 2 * 3 * 144), floats(2, 4 * 3 * 9));
     let point = |at: usize| {
@@ -25,7 +31,6 @@ fn cuda_cudnn_convolves_with_the_workspace_at_once_and_in_a_graph() {
         let (x, w) = (upload(context, &images)?, upload(context, &filters)?);
         let (format, float) =
             (cudnnTensorFormat_t::CUDNN_TENSOR_NCHW, cudnnDataType_t::CUDNN_DATA_FLOAT);
-        let algorithm = cudnnConvolutionFwdAlgo_t::CUDNN_CONVOLUTION_FWD_ALGO_GEMM;
         let (mut input, mut output, mut filter, mut conv) =
             (null_mut(), null_mut(), null_mut(), null_mut());
         // cudarc can find the library once a handle has.
@@ -50,10 +55,14 @@ fn cuda_cudnn_convolves_with_the_workspace_at_once_and_in_a_graph() {
         ));
         let convolve = |context: &Context| {
             let (handle, mut out, mut bytes) = (context.cudnn()?, context.alloc::<f32>(800)?, 0);
-            ok!(cudnnGetConvolutionForwardWorkspaceSize(
-                *handle, input, filter, conv, output, algorithm, &mut bytes
-            ));
-            assert!(bytes > 0);
+            // Which algorithms need a workspace depends on the version.
+            let needs_room = |&algorithm: &_| unsafe {
+                let status = cudnnGetConvolutionForwardWorkspaceSize(
+                    *handle, input, filter, conv, output, algorithm, &mut bytes,
+                );
+                status == cudnnStatus_t::CUDNN_STATUS_SUCCESS && bytes > 0
+            };
+            let algorithm = ALGORITHMS.into_iter().find(needs_room).unwrap();
             context.with_workspace(bytes, |mut scratch| {
                 let (x, w) = (reads(context, &x), reads(context, &w));
                 let (room, y) = (writes(context, &mut scratch), writes(context, &mut out));
