@@ -2,7 +2,6 @@
 
 use anyhow::{Result, ensure};
 use gpu_copy::copy;
-use gpu_core::ByteSize;
 use gpu_core::sys::{Address, RawStream, Status};
 
 use super::{Bench, duel, noise};
@@ -13,6 +12,13 @@ const GIB: usize = 1 << 30;
 /// Many small uploads and one synchronize, where a call that waited for the device would lose.
 const BURST: &str = "copy/small-uploads";
 const KINDS: [&str; 4] = ["pageable-up", "pageable-down", "pinned-up", "pinned-down"];
+
+/// Closer together where the ways of copying change, and off the powers of two, which are the limits.
+fn sizes() -> Vec<usize> {
+    let coarse = (2..=30).step_by(2).map(|power| 1 << power);
+    let fine = (13..22).flat_map(|power| [1 << power, (1 << power) + 4, 3 << (power - 1)]);
+    Vec::from_iter(std::collections::BTreeSet::from_iter(coarse.chain(fine)))
+}
 
 pub(super) fn run(bench: &Bench, rows: &mut Rows) -> Result<()> {
     let sweep = rows.wants("copy/worst-size");
@@ -39,16 +45,12 @@ pub(super) fn run(bench: &Bench, rows: &mut Rows) -> Result<()> {
     let (mut worst, mut largest) = ([0.0, f64::INFINITY], Vec::new());
     println!(
         "\nthe driver's time over ours\n{:>10} {}",
-        "size",
+        "bytes",
         KINDS.map(|kind| format!("{kind:>14}")).concat()
     );
-    for bytes in (2..=30)
-        .filter(|power| power % 2 == 0 || (13..22).contains(power))
-        .map(|power| 1 << power)
-        .filter(|&bytes| sweep || bytes == GIB)
-    {
+    for bytes in sizes().into_iter().filter(|&bytes| sweep || bytes == GIB) {
         largest.clear();
-        print!("{:>10} ", ByteSize(bytes).to_string());
+        print!("{:>10} ", bytes);
         for kind in 0..KINDS.len() {
             let [ours, driver] = duel((GIB / 4 / bytes).clamp(3, 301), |ours| {
                 if !ours {

@@ -12,9 +12,8 @@ use crate::staging::{Chunk, Crew, Store, memcpy};
 use crate::transfer::Progress;
 use crate::{Copier, Destination, Error, OnHost, Result, Source, Transfer};
 
-/// Up to these sizes the driver's own handling of pageable memory is quicker than staging.
-const SMALL_UP: usize = 256 << 10;
-const SMALL_DOWN: usize = 8 << 10;
+/// Up to this size one thread does all, and the driver's own handling of pageable memory is quicker.
+const SMALL: usize = 256 << 10;
 
 /// Up to here a second copy on the host costs far less than waiting for the device would.
 const TINY: usize = 16 << 10;
@@ -211,8 +210,8 @@ impl Queue<'_> {
     fn goes_direct(&self, route: &Route, bytes: usize) -> Result<bool> {
         let properties = self.device().properties();
         Ok(match route {
-            Route::Up if bytes <= SMALL_UP => self.stream.is_idle()?,
-            Route::Down if bytes <= SMALL_DOWN => true,
+            // A download waits for the stream either way.
+            _ if bytes <= SMALL => *route == Route::Down || self.stream.is_idle()?,
             _ => properties.integrated || properties.host_page_tables,
         })
     }
