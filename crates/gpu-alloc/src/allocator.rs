@@ -18,7 +18,9 @@ use crate::{Block, Rejected};
 /// A block from `allocate` must be memory of this allocator's kind, as large and as aligned as
 /// requested, that nothing else uses from the present end of `stream` until the end of the stream
 /// given to `deallocate`. It must stay valid until then, or until the allocator is dropped. `device`
-/// and `kind` must always give the same answer.
+/// and `kind` must always give the same answer. Device memory must be within reach of every device
+/// that [`has_peer_access`](crate::has_peer_access), which for a pool or mapping of your own is yours
+/// to arrange.
 pub unsafe trait Allocator: Send + Sync + 'static {
     /// The device that the memory is on, or was obtained through.
     fn device(&self) -> &Device;

@@ -3,9 +3,10 @@
 use std::mem::ManuallyDrop;
 
 use bytemuck::Pod;
-use gpu_alloc::{AsViewMut, Buffer, Kind, Memory, Pinned, ViewMut};
+use gpu_alloc::{Buffer, Kind, Memory, Pinned, ViewMut};
+use gpu_core::internal::twice;
 use gpu_core::sys::{Address, Status};
-use gpu_core::{Capture, Device, Stream};
+use gpu_core::{Capture, Stream};
 
 use crate::queue::settle;
 use crate::{Copier, Error, Result};
@@ -44,16 +45,11 @@ pub fn with_pinned<T: Pod, R>(
     work: impl FnOnce(ViewMut<'_, T, Pinned>) -> R,
 ) -> Result<R> {
     // SAFETY: the slice outlives the registration, which is a local.
-    let registration = unsafe { Registration::new(slice, stream.device()) }?;
-    // SAFETY: the slice is pinned and borrowed, and `Lent` ends every use before this returns.
-    let mut lent =
-        Lent(unsafe { Buffer::from_raw(slice.as_mut_ptr() as Address, slice.len(), stream, ()) }?);
-    lent.0.keep_out_of_graphs()?;
-    let result = work(lent.0.as_view_mut());
-    lent.0.as_mut_slice()?;
-    drop(lent);
-    registration.end()?;
-    Ok(result)
+    let mut registration = unsafe { Registration::new(slice, stream) }?;
+    // SAFETY: the slice is pinned and borrowed, and the registration's end waits for `stream`.
+    let result =
+        unsafe { ViewMut::with_raw(slice.as_mut_ptr() as Address, slice.len(), stream, work) }?;
+    registration.end()?.map(|()| result)
 }
 
 /// Gives the device a `Vec`. An integrated GPU, whose memory is the host's, uses it where it lies,
@@ -107,84 +103,65 @@ unsafe fn adopt<T: Pod + Send + Sync, K: Kind>(
     stream: &Stream,
 ) -> Result<Buffer<T, K>, Refused<T>> {
     // SAFETY: `Adopted` frees the `Vec` only once the registration has ended.
-    let registration = match unsafe { Registration::new(&mut vec, stream.device()) } {
-        Ok(registration) => Some(registration),
+    let registration = match unsafe { Registration::new(&mut vec, stream) } {
+        Ok(registration) => registration,
         Err(error) => return Err((Some(vec), error)),
     };
     let (address, len) = (vec.as_mut_ptr() as Address, vec.len());
-    let stream = stream.as_capture().map_or(stream, Capture::target);
-    let owner = Adopted { registration, vec: ManuallyDrop::new(vec), stream: stream.clone() };
+    let owner = Adopted { registration, vec: ManuallyDrop::new(vec) };
     // SAFETY: the owner keeps the memory valid, and waits for `stream` before it frees it.
     unsafe { Buffer::from_raw(address, len, stream, owner) }.map_err(|error| (None, error.into()))
 }
 
-/// A range that the driver has pinned, until this is dropped.
+/// A range that the driver has pinned. Ending or dropping it blocks until its stream is idle.
 struct Registration {
-    device: Device,
+    stream: Stream,
     address: Option<Address>,
 }
 
 impl Registration {
     /// # Safety
     ///
-    /// The memory must outlive the registration, and no queued work may use it at the end.
-    unsafe fn new<T>(slice: &mut [T], device: &Device) -> Result<Self> {
-        let bytes = size_of_val(slice);
+    /// The memory must outlive the registration, and by its end `stream` must follow every use.
+    unsafe fn new<T>(slice: &mut [T], stream: &Stream) -> Result<Self> {
+        let (bytes, device) = (size_of_val(slice), stream.device());
         let address = (bytes > 0).then_some(slice.as_mut_ptr() as Address);
         if let Some(address) = address {
             // SAFETY: as the caller promises.
             unsafe { device.driver()?.host_register(device.ordinal(), address, bytes) }?;
         }
-        Ok(Self { device: device.clone(), address })
+        Ok(Self { stream: stream.as_capture().map_or(stream, Capture::target).clone(), address })
     }
 
-    fn end(mut self) -> Result<()> {
-        self.unregister()
-    }
-
-    fn unregister(&mut self) -> Result<()> {
-        let Some(address) = self.address.take() else { return Ok(()) };
-        // SAFETY: the range was registered by `new`, whose caller has seen its work end.
-        Ok(unsafe { self.device.driver()?.host_unregister(self.device.ordinal(), address) }?)
+    /// The outcome of the work on the memory, inside that of unpinning it.
+    fn end(&mut self) -> Result<Result<()>> {
+        let Some(address) = self.address.take() else { return Ok(Ok(())) };
+        let (ran, device) = (settle(&self.stream), self.stream.device());
+        // SAFETY: the range was registered by `new`, and the work on it has ended.
+        twice(|| Ok(unsafe { device.driver()?.host_unregister(device.ordinal(), address) }?))
+            .map(|()| ran)
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if let Err(error) = self.unregister() {
+        if let Err(error) = self.end() {
             tracing::warn!(%error, "leaving memory pinned");
         }
     }
 }
 
-/// A buffer over borrowed memory, whose drop outlasts all work on it.
-struct Lent<T: Pod>(Buffer<T, Pinned>);
-
-impl<T: Pod> Drop for Lent<T> {
-    fn drop(&mut self) {
-        if self.0.as_mut_slice().is_err()
-            && self.0.as_mut_slice().is_err()
-            && let Ok(driver) = self.0.device().driver()
-        {
-            // Any device may have been using it. One that fails this too is broken, and at rest.
-            (0..driver.device_count()).for_each(|device| _ = driver.synchronize(device));
-        }
-    }
-}
-
-/// The owner of a pinned `Vec`. Its buffer has made `stream` wait for every use before the drop.
+/// The owner of a pinned `Vec`. Its buffer has made the stream wait for every use before the drop.
 struct Adopted<T> {
-    registration: Option<Registration>,
+    registration: Registration,
     vec: ManuallyDrop<Vec<T>>,
-    stream: Stream,
 }
 
 impl<T> Drop for Adopted<T> {
     fn drop(&mut self) {
-        let _ = settle(&self.stream);
-        match self.registration.take().map_or(Ok(()), Registration::end) {
+        match self.registration.end() {
             // SAFETY: this is the only drop, and neither queued work nor the driver has the memory.
-            Ok(()) => unsafe { ManuallyDrop::drop(&mut self.vec) },
+            Ok(_) => unsafe { ManuallyDrop::drop(&mut self.vec) },
             Err(error) => tracing::warn!(%error, "leaking a pinned Vec"),
         }
     }

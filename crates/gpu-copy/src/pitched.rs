@@ -11,6 +11,9 @@ use crate::staging::{Chunk, Store, memcpy};
 use crate::transfer::Progress;
 use crate::{Copier, Destination, Error, Result, Side, Source, Transfer};
 
+/// The most rows that are listed at a time. A list can be many times the size of narrow rows.
+const LISTED: usize = 4096;
+
 /// The shape of a two-dimensional copy, in elements. The first row starts where each end does, so
 /// take a view or a slice to start elsewhere.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -195,7 +198,10 @@ impl Queue<'_> {
                     })
                 }
                 Route::Near => self.block(block).and_then(|()| self.mark()),
-                Route::Pinned => self.many(&route, &block.moves().collect::<Vec<_>>()),
+                Route::Pinned => (0..count).step_by(LISTED).try_fold(Progress::Done, |_, first| {
+                    let rows = (first..count.min(first + LISTED)).map(|index| block.row(index));
+                    self.many(&route, &Vec::from_iter(rows))
+                }),
                 Route::Relay { from, to } => self.relay(from, to, &mut block.moves()),
             }
         }

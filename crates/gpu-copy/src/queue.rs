@@ -87,10 +87,10 @@ impl<'a> Queue<'a> {
 
 /// Blocks until nothing queued on `stream` can touch memory any more, even if it reports a failure.
 pub(crate) fn settle(stream: &Stream) -> Result<()> {
-    let first = stream.synchronize();
+    let (first, device) = (stream.synchronize(), stream.device());
     if first.is_err() && stream.synchronize().is_err() {
-        // If this fails as well the context is broken, and runs nothing more.
-        let _ = stream.device().synchronize();
+        // Even at the price of a capture. If this fails too, the context is broken and at rest.
+        let _ = device.driver().map(|driver| driver.synchronize(device.ordinal()));
     }
     Ok(first?)
 }

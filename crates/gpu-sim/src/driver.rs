@@ -427,7 +427,7 @@ unsafe impl Driver for Sim {
     }
 
     unsafe fn host_unregister(&self, device: u32, address: Address) -> DriverResult<()> {
-        let excuse = |state: &mut State| state.forget_registration(address);
+        let excuse = excuse(Resource::Memory(address));
         self.engine.release(Call::HostUnregister, device, excuse, |s| s.host_unregister(address))
     }
 

@@ -2,6 +2,7 @@
 
 mod argument;
 mod graphs;
+mod lent;
 mod managed;
 mod methods;
 mod storage;
@@ -88,7 +89,8 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
 
     /// Borrows another library's memory, at home on `stream`. It is never freed here. When the
     /// buffer is dropped, `stream` is made to wait for every use of it, and then `owner` is dropped.
-    /// A graph that uses the buffer puts that off until it is dropped too.
+    /// A graph that uses the buffer puts that off until it is dropped too. For memory that nothing can
+    /// keep alive, use [`ViewMut::with_raw`].
     ///
     /// # Safety
     ///
@@ -104,12 +106,6 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     ) -> Result<Self> {
         let bytes = Request::array::<T>(len)?.bytes();
         Ok(Self::new(Storage::foreign(address, bytes, stream, Box::new(owner)).borrowed(), len))
-    }
-
-    /// Makes every capture from now on refuse it. A graph keeps its buffers past their drop, which
-    /// memory that [`from_raw`](Self::from_raw) has borrowed for a while cannot allow.
-    pub fn keep_out_of_graphs(&mut self) -> Result<()> {
-        self.storage.bar_graphs()
     }
 
     /// The stream that wrote it last, or else allocated it.

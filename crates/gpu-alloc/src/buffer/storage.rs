@@ -240,6 +240,11 @@ impl Storage {
         Ok(())
     }
 
+    #[cfg(feature = "cudarc")]
+    pub(super) fn is_in_graph(&self) -> Result<bool> {
+        self.uses.get().map_or(Ok(false), |uses| Ok(uses.lock()?.graphs.is_some()))
+    }
+
     pub(super) fn bar_graphs(&mut self) -> Result<()> {
         self.uses()?.barred = true;
         Ok(())

@@ -163,6 +163,14 @@ macro_rules! view {
 view!(View);
 view!(ViewMut);
 
+#[cfg(feature = "cudarc")]
+impl<T, K> View<'_, T, K> {
+    /// Whether a graph may replay work on its buffer.
+    pub(crate) fn is_in_graph(&self) -> Result<bool> {
+        self.span.storage.is_in_graph()
+    }
+}
+
 impl<T: Pod, K: Kind> ViewMut<'_, T, K> {
     /// As `split_at_mut`, for as long as the original borrow.
     pub fn into_split_at(self, middle: usize) -> Result<(Self, Self)> {

@@ -15,14 +15,15 @@ use gpu_core::{Device, Error, Result};
 
 use super::CudarcStream;
 use crate::allocator::check_stream;
-use crate::{AsView, AsViewMut, Kind};
+use crate::{AsView, AsViewMut, Kind, View};
 
 impl CudarcStream {
     /// Orders this stream after the last write of a buffer or view, and lends it to cudarc to read.
     pub fn read<'a, T: Pod, V: AsView<T>>(&'a self, from: &'a V) -> Result<CudarcRead<'a, T>> {
         let view = from.as_view();
         self.admit::<V::Kind>(view.device())?;
-        Ok(CudarcRead(Leave::new(self, view.read_on(self)?.address(), view.len())))
+        let address = view.read_on(self)?.address();
+        Leave::new(self, address, view).map(CudarcRead)
     }
 
     /// Orders this stream after every use of a buffer or view, and lends it to cudarc to write.
@@ -32,7 +33,8 @@ impl CudarcStream {
     ) -> Result<CudarcWrite<'a, T>> {
         let mut view = to.as_view_mut();
         self.admit::<V::Kind>(view.device())?;
-        Ok(CudarcWrite(Leave::new(self, view.write_on(self)?.address(), view.len())))
+        let address = view.write_on(self)?.address();
+        Leave::new(self, address, view.as_view()).map(CudarcWrite)
     }
 
     fn admit<K: Kind>(&self, device: &Device) -> Result<()> {
@@ -83,30 +85,48 @@ struct Leave<'a, T> {
     stream: &'a CudarcStream,
     address: Address,
     len: usize,
+    /// Replays are ordered against `stream` alone.
+    in_graph: bool,
     /// Neither `Send` nor `Sync`: on another thread, the per-thread stream is another stream.
     marker: PhantomData<*const T>,
 }
 
-impl<'a, T> Leave<'a, T> {
-    fn new(stream: &'a CudarcStream, address: Address, len: usize) -> Self {
-        Self { stream, address, len, marker: PhantomData }
+impl<'a, T: Pod> Leave<'a, T> {
+    fn new<K: Kind>(
+        stream: &'a CudarcStream,
+        address: Address,
+        of: View<'_, T, K>,
+    ) -> Result<Self> {
+        let (len, in_graph) = (of.len(), of.is_in_graph()?);
+        Ok(Self { stream, address, len, in_graph, marker: PhantomData })
     }
+}
 
+impl<T> Leave<'_, T> {
     /// The address for work on `stream`, with a guard that cudarc drops once that is queued.
     fn on<'b>(&self, stream: &'b CudaStream) -> (Address, SyncOnDrop<'b>) {
-        if self.stream.is(stream) {
-            return (self.address, SyncOnDrop::Sync(None));
-        }
-        // The buffer will not hear of this stream, so the host must see the work end. As it blocks
-        // anyway, it may as well block first too, which serves for a stream of any context.
-        if let Err(error) = twice(|| self.stream.synchronize()) {
-            tracing::warn!(%error, "cannot order a call of cudarc's");
+        let own = self.stream.is(stream);
+        if let Err(error) = if own { self.stream.expect_no_capture() } else { self.stray(stream) } {
+            tracing::warn!(%error, "refusing a call of cudarc's");
             // There is no way to return an error. The call fails on a null address, and cudarc reports
             // the recorded one at its next call.
-            stream.context().record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_UNKNOWN)));
+            let status = CUresult::CUDA_ERROR_NOT_PERMITTED;
+            stream.context().record_err::<()>(Err(DriverError(status)));
             return (0, SyncOnDrop::Sync(None));
         }
-        (self.address, SyncOnDrop::Sync(Some(stream)))
+        (self.address, SyncOnDrop::Sync((!own).then_some(stream)))
+    }
+
+    /// The buffer will not hear of `stream`, so the host must see the work there end. As it blocks
+    /// anyway, it may as well block first too, which serves for a stream of any context.
+    fn stray(&self, stream: &CudaStream) -> Result<()> {
+        let (driver, ordinal) = (self.stream.device().driver()?, stream.context().ordinal() as u32);
+        // SAFETY: the stream is borrowed.
+        let capturing = unsafe { driver.stream_is_capturing(ordinal, stream.cu_stream().into()) }?;
+        if capturing || self.in_graph {
+            return Err(Error::CannotBorrow { what: "memory for a graph on another stream" });
+        }
+        twice(|| self.stream.synchronize())
     }
 }
 

@@ -9,7 +9,7 @@ use gpu_core::Result;
 use gpu_core::sys::{Address, DriverError, Status};
 
 use super::CudarcStream;
-use crate::{AsView, AsViewMut, Buffer, View, ViewMut};
+use crate::{AsView, View, ViewMut};
 
 /// A `CudaSlice`, `CudaView` or `CudaViewMut`.
 ///
@@ -49,7 +49,7 @@ impl CudarcStream {
         let home = self.home(slice.stream())?;
         let (address, _record) = slice.device_ptr(home.cudarc());
         // SAFETY: the slice is borrowed, and `home` follows its last write. `work` can only read.
-        unsafe { home.lend(address, slice.len(), |buffer| work(buffer.as_view())) }
+        unsafe { home.lend(address, slice.len(), |view| work(view.as_view())) }
     }
 
     /// As [`with_slice`](Self::with_slice), for work that writes.
@@ -61,7 +61,7 @@ impl CudarcStream {
         let (home, len) = (self.home(slice.stream())?, slice.len());
         let (address, _record) = slice.device_ptr_mut(home.cudarc());
         // SAFETY: the slice is borrowed exclusively, and `home` follows all of its uses.
-        unsafe { home.lend(address, len, |buffer| work(buffer.as_view_mut())) }
+        unsafe { home.lend(address, len, work) }
     }
 
     /// A slice's own stream. cudarc keeps events only some of the time, but always allocates and
@@ -79,44 +79,21 @@ impl CudarcStream {
         Ok(home)
     }
 
-    /// Makes a buffer of the memory while `work` runs. Then this stream waits for all its uses.
-    ///
     /// # Safety
     ///
-    /// As for [`Buffer::from_raw`] on this stream, until this returns.
+    /// As for [`ViewMut::with_raw`] on this stream.
     unsafe fn lend<T: Pod, R>(
         &self,
         address: Address,
         len: usize,
-        work: impl FnOnce(&mut Buffer<T>) -> R,
+        work: impl FnOnce(ViewMut<'_, T>) -> R,
     ) -> Result<R> {
         // If cudarc could not make the stream wait for the slice, this is where it says so.
         let waited = self.theirs.context().check_err();
         waited.map_err(|error| {
             DriverError::new("an earlier call of cudarc's", Status(error.0 as _))
         })?;
-        // SAFETY: as the caller promises. No graph can keep the buffer, and `Lent` ends its uses.
-        let mut buffer = unsafe { Buffer::from_raw(address, len, self, ()) }?;
-        buffer.keep_out_of_graphs()?;
-        let mut lent = Lent { buffer: None, home: self };
-        Ok(work(lent.buffer.insert(buffer)))
-    }
-}
-
-/// A buffer over borrowed memory, whose drop orders all work on it before the end of `home`.
-struct Lent<'a, T: Pod> {
-    buffer: Option<Buffer<T>>,
-    home: &'a CudarcStream,
-}
-
-impl<T: Pod> Drop for Lent<'_, T> {
-    fn drop(&mut self) {
-        // A buffer's own drop leaks where it cannot fence, but this memory goes back regardless.
-        // Unlike a use, a free is not refused while this thread captures a graph for `home`.
-        if self.buffer.take().is_some_and(|buffer| buffer.free().is_err())
-            && let Ok(driver) = self.home.device().driver()
-        {
-            (0..driver.device_count()).for_each(|device| _ = driver.synchronize(device));
-        }
+        // SAFETY: as the caller promises.
+        unsafe { ViewMut::with_raw(address, len, self, work) }
     }
 }

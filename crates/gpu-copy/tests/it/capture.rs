@@ -75,3 +75,20 @@ on_both! {
         assert_eq!(to_vec(&x, stream)?, [3, 3, 2, 2]);
     }
 }
+
+#[test]
+fn a_copier_that_is_dropped_in_a_capture_unloads_its_kernel_afterwards() {
+    gpu_testkit::Rig::on_sim(crate::world::quick(), |rig| {
+        let (World { stream, memory, .. }, sim) = (&World::new(rig)?, rig.sim().unwrap());
+        let (copier, mut x) =
+            (gpu_copy::Copier::builder().build(), memory.zeroed::<u8>(9, stream)?);
+        let parts = [0, 1, 2].map(|to| gpu_copy::Part { from: to, to: 2 * to, len: 1 });
+        copier.copy_batch(&[1, 2, 3], &mut x, &parts, stream)?;
+        let (_, unloads) = stream.capture(|_| {
+            drop(copier);
+            Ok::<_, Error>(sim.calls_to("module_unload"))
+        })?;
+        assert_eq!((unloads, sim.calls_to("module_unload")), (0, 1));
+        Ok(())
+    });
+}

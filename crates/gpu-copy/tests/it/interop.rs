@@ -223,6 +223,36 @@ fn cuda_neither_library_captures_what_the_other_lends() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn cuda_a_loan_that_a_replay_could_outrun_fails_cudarcs_call() {
+    on_gpu(|_, context, memory| {
+        let (theirs, other) = (context.new_stream()?, context.new_stream()?);
+        let (stream, slice) = (CudarcStream::new(&theirs)?, theirs.alloc_zeros::<u8>(4)?);
+        let mut ours = upload(memory, &[7u8; 4], &stream)?;
+        let refused = |outcome: Result<(), _>| outcome.is_err() | context.check_err().is_err();
+        for on in [&theirs, &other] {
+            let mut loan = stream.write(&mut ours)?;
+            on.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+            assert!(refused(on.memset_zeros(&mut loan)));
+            let flags =
+                sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+            if let Ok(Some(graph)) = on.end_capture(flags) {
+                graph.launch()?;
+                on.synchronize()?;
+            }
+        }
+        // A loan that ends inside our capture does not spoil it.
+        let (_graph, ()) = stream.capture(|inner| {
+            stream.with_slice(&slice, |_| ())?;
+            ours.fill_bytes(1, inner)
+        })?;
+        assert!(refused(other.memset_zeros(&mut stream.write(&mut ours)?)));
+        assert_eq!(to_vec(&ours, &stream)?, [7; 4]);
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn cuda_another_threads_stream_is_refused_but_its_slices_are_not() {
     on_gpu(|_, context, memory| {
         let stream = CudarcStream::new(&context.per_thread_stream())?;

@@ -4,6 +4,7 @@ mod batch;
 mod capture;
 mod failures;
 mod file;
+mod foreign;
 #[cfg(feature = "cudarc")]
 mod interop;
 mod linear;

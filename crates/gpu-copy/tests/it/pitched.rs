@@ -22,6 +22,13 @@ on_both! {
         }
     }
 
+    fn many_narrow_rows_between_pinned_buffers_arrive(rig) {
+        let (World { stream, pinned, .. }, bytes) = (&World::new(rig)?, noise(2 * 4099, 4));
+        let (from, mut to) = (upload(pinned, &bytes, stream)?, pinned.alloc::<u8>(4099, stream)?);
+        Copier::new().in_stream_order().copy_2d(&from, &mut to, Rows::new(4099, 1).source_pitch(2), stream)?;
+        assert_same(to.as_slice()?, &Vec::from_iter(bytes.into_iter().step_by(2)), "narrow");
+    }
+
     fn rows_cross_the_pages_of_a_heap(rig) {
         let World { stream, memory, .. } = &World::new(rig)?;
         let (bytes, pitch) = (noise(300 * 1001, 3), 300_007);

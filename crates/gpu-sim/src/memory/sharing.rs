@@ -58,17 +58,8 @@ impl State {
             let (kind, clock) = (ReportKind::FreeInFlight, Default::default());
             self.reports.add(checker.region_ends(address, kind, &actor, &clock));
         }
-        self.forget_registration(address);
+        self.memory.host.used -= self.memory.regions.remove(&address).map_or(0, |gone| gone.bytes);
+        self.ledger.close(Resource::Memory(address));
         Ok(())
-    }
-
-    /// Also what follows an unregister that was made to fail: the program will reuse the addresses.
-    pub(crate) fn forget_registration(&mut self, address: Address) {
-        let Some(region) = self.memory.regions.get(&address) else { return };
-        if matches!(region.source, Source::Registered) {
-            self.memory.host.used -= region.bytes;
-            self.memory.regions.remove(&address);
-            self.ledger.close(Resource::Memory(address));
-        }
     }
 }
