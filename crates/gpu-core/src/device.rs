@@ -147,8 +147,15 @@ impl Device {
     /// Tells a checking driver of something that it cannot see. On CUDA this costs one branch.
     #[inline]
     pub fn annotate(&self, annotation: impl FnOnce() -> Annotation) {
-        if self.0.annotated && !fork::is_child() {
-            self.0.driver.annotate(annotation());
+        #[cold]
+        #[inline(never)]
+        fn tell(device: &Device, annotation: impl FnOnce() -> Annotation) {
+            if !fork::is_child() {
+                device.0.driver.annotate(annotation());
+            }
+        }
+        if self.0.annotated {
+            tell(self, annotation);
         }
     }
 

@@ -8,7 +8,7 @@ pub type Address = u64;
 macro_rules! pointer_handle {
     ($(#[$doc:meta])* $name:ident, $cuda:ident) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
         #[repr(transparent)]
         pub struct $name(pub usize);
 

@@ -15,10 +15,18 @@ use crate::placement::{Arena, Extent, NodeId};
 use crate::sync::Spin;
 
 /// Names a block within its lane: a node, or with the top bit set a key of `Lane::stitched`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Ticket(pub(super) u32);
 
 const STITCHED: u32 = 1 << 31;
+
+impl Ticket {
+    /// 1 if it is stitched and otherwise 0, and a small number that no other of that kind has.
+    #[inline(always)]
+    pub(super) fn place(self) -> (usize, usize) {
+        ((self.0 / STITCHED) as usize, (self.0 % STITCHED) as usize)
+    }
+}
 
 /// Memory taken from a lane for a request.
 #[derive(Clone, Copy)]

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use gpu_core::internal::not_forked;
-use gpu_core::sys::{Address, Annotation, RawStream};
+use gpu_core::sys::{Address, Annotation, RawStream, fork};
 use gpu_core::{Error, Result, Stream};
 
 use super::batch::Batch;
@@ -29,7 +29,7 @@ pub struct RawHeap {
     heap: Arc<HeapHandle>,
     /// Guesses of the lane for a handle: a hash of it above the lane's index. Each handle has two
     /// places, and a guess is always checked under the lane's lock.
-    hints: Box<[AtomicU64]>,
+    hints: [AtomicU64; HINTS],
 }
 
 /// The null handle is the legacy stream.
@@ -41,7 +41,7 @@ fn canonical(stream: RawStream) -> RawStream {
 impl RawHeap {
     /// Uses `heap`, which can go on serving buffers too.
     pub fn new(heap: &Heap) -> Self {
-        Self { heap: heap.handle.clone(), hints: (0..HINTS).map(|_| AtomicU64::new(0)).collect() }
+        Self { heap: heap.handle.clone(), hints: std::array::from_fn(|_| AtomicU64::new(0)) }
     }
 
     /// Allocates `bytes`, aligned to 256, for use in `stream`'s order.
@@ -53,21 +53,21 @@ impl RawHeap {
     #[inline]
     pub unsafe fn allocate(&self, bytes: usize, stream: RawStream) -> Result<Address> {
         not_forked()?;
-        let (request, stream) = (Request::new(bytes)?, canonical(stream));
+        let stream = canonical(stream);
         // SAFETY: the caller vouches for the stream.
         let id = unsafe { self.id(stream) }?;
         let warm = self.with_hinted(stream, id, |lane| {
-            lane.raw.stream.filter(|&own| own == (stream, id))?;
+            let request = Request::new(bytes).ok().filter(|_| lane.raw.stream == (stream, id))?;
             let placed = lane.take(&request)?;
             lane.raw.add(placed, bytes);
-            Some(placed)
+            Some(placed.start)
         });
         let address = match warm {
-            Some(placed) => placed.start,
-            None => self.miss(&request, stream, id)?,
+            Some(address) => address,
+            None => self.miss(bytes, stream, id)?,
         };
         let device = &self.heap.device;
-        device.annotate(|| Annotation::Allocated {
+        device.annotate(move || Annotation::Allocated {
             address,
             bytes: bytes.max(1),
             device: device.ordinal(),
@@ -85,15 +85,15 @@ impl RawHeap {
     /// No other work may use the block. `stream` is only compared, and need not be live.
     #[inline]
     pub unsafe fn free(&self, address: Address, stream: RawStream) -> Result<()> {
-        not_forked()?;
         let stream = canonical(stream);
-        // SAFETY: the per-thread handle is always live.
-        let id = (stream == RawStream::PER_THREAD).then(|| unsafe { self.id(stream) });
-        let id = id.transpose()?;
-        let warm = self.with_hinted(stream, id.unwrap_or(0), |lane| {
-            self.free_at_home(lane, address, stream, id)
-        });
-        warm.map_or_else(|| self.free_anywhere(address, stream, id), Ok)
+        let at_home = |lane: &mut Lane| self.free_at_home(lane, address, stream, None);
+        if stream != RawStream::PER_THREAD
+            && !fork::is_child()
+            && self.with_hinted(stream, 0, at_home).is_some()
+        {
+            return Ok(());
+        }
+        self.free_slowly(address, stream)
     }
 
     /// Says that `stream` uses the block too, so that after its free it is not reused until the
@@ -103,8 +103,7 @@ impl RawHeap {
         let depot = self.heap.lock_depot()?;
         let found = depot.bindings.iter().find_map(|binding| {
             self.heap.lanes.with(binding.lane(), |lane| {
-                let own = stream != RawStream::PER_THREAD
-                    && lane.raw.stream.is_some_and(|own| own.0 == stream);
+                let own = stream != RawStream::PER_THREAD && lane.raw.stream.0 == stream;
                 lane.raw.get_mut(address).map(|entry| entry.shared |= !own)
             })
         });
@@ -164,8 +163,8 @@ impl RawHeap {
     #[inline(always)]
     fn hash(stream: RawStream, id: u64) -> (usize, u64) {
         let key = if stream == RawStream::PER_THREAD { !id } else { stream.0 as u64 };
-        let hash = (key ^ key >> 17).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        ((hash >> 48) as usize % HINTS, hash >> 16 << 32 | 1 << 32)
+        let hash = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((hash >> (64 - HINTS.ilog2())) as usize, (hash >> 22 | 1) << 32)
     }
 
     #[inline(always)]
@@ -182,10 +181,12 @@ impl RawHeap {
         work(self.heap.lanes.slot(lane as usize).lock().as_deref_mut()?)
     }
 
+    #[cold]
     #[inline(never)]
-    fn miss(&self, request: &Request, stream: RawStream, id: u64) -> Result<Address> {
-        let note = |lane: &mut Lane, placed| lane.raw.add(placed, request.bytes());
-        Ok(self.heap.miss(request, |depot| self.bind(depot, stream, id), note)?.start)
+    fn miss(&self, bytes: usize, stream: RawStream, id: u64) -> Result<Address> {
+        let request = Request::new(bytes)?;
+        let note = |lane: &mut Lane, placed| lane.raw.add(placed, bytes);
+        Ok(self.heap.miss(&request, |depot| self.bind(depot, stream, id), note)?.start)
     }
 
     fn bind(&self, depot: &mut Depot, raw: RawStream, id: u64) -> Stream {
@@ -200,7 +201,7 @@ impl RawHeap {
         let binding = depot.bind(lanes, &stream);
         if binding.raw_id.replace(id).is_none() {
             binding.transient = true;
-            lanes.with(stream.index(), |lane| lane.raw.stream = Some((raw, id)));
+            lanes.with(stream.index(), |lane| lane.raw.stream = (raw, id));
         }
 
         let (place, tag) = Self::hash(raw, id);
@@ -226,25 +227,34 @@ impl RawHeap {
     ) -> Option<()> {
         // If the handle has since gone to a new stream, this lane is never allocated from again,
         // and its memory leaves behind a device-wide event, which covers the new stream too.
-        lane.raw.stream.filter(|own| own.0 == stream && id.is_none_or(|id| id == own.1))?;
-        let entry = lane.raw.remove_if(address, |entry| !entry.shared)?;
-        self.announce_free(address, entry.bytes);
+        if lane.raw.stream.0 != stream || id.is_some_and(|id| id != lane.raw.stream.1) {
+            return None;
+        }
+        let (ticket, bytes) = lane.raw.remove_if(address, |entry| !entry.shared)?;
+        self.announce_free(address, bytes);
         // `self` holds the heap's handle, so the lane is no orphan.
-        drop(lane.free(entry.ticket, entry.bytes));
+        drop(lane.free(ticket, bytes));
         Some(())
     }
 
     #[inline(never)]
-    fn free_anywhere(&self, address: Address, stream: RawStream, id: Option<u64>) -> Result<()> {
+    fn free_slowly(&self, address: Address, stream: RawStream) -> Result<()> {
+        // SAFETY: the per-thread handle is always live.
+        let id =
+            (stream == RawStream::PER_THREAD).then(|| unsafe { self.id(stream) }).transpose()?;
+        let at_home = |lane: &mut Lane| self.free_at_home(lane, address, stream, id);
+        if id.and_then(|id| self.with_hinted(stream, id, at_home)).is_some() {
+            return Ok(());
+        }
         let mut depot = self.heap.lock_depot()?;
         let found = depot.bindings.iter().find_map(|binding| {
             self.heap.lanes.with(binding.lane(), |lane| {
                 if self.free_at_home(lane, address, stream, id).is_some() {
                     return Some(None);
                 }
-                let entry = lane.raw.remove_if(address, |_| true)?;
-                self.announce_free(address, entry.bytes);
-                Some(Some(lane.detach(entry.ticket, entry.bytes).0))
+                let (ticket, bytes) = lane.raw.remove_if(address, |_| true)?;
+                self.announce_free(address, bytes);
+                Some(Some(lane.detach(ticket, bytes).0))
             })
         });
         if let Some(extents) = found.ok_or(Error::WrongAllocator { address })? {
@@ -260,7 +270,7 @@ impl RawHeap {
 
     #[inline(always)]
     fn announce_free(&self, address: Address, bytes: usize) {
-        self.heap.device.annotate(|| Annotation::Retired { address, bytes: bytes.max(1) });
+        self.heap.device.annotate(move || Annotation::Retired { address, bytes: bytes.max(1) });
     }
 }
 

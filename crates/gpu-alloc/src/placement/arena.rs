@@ -106,8 +106,8 @@ impl Arena {
         for _ in 1..LARGE_CHOICES {
             let Some(next) = self.next_free(id) else { break };
             id = next;
-            if self.node(id).len >= len {
-                lowest = lowest.min((self.node(id).start, id));
+            if self.node(id).len >= len && self.node(id).start < lowest.0 {
+                lowest = (self.node(id).start, id);
             }
         }
         Some(lowest.1)
@@ -117,9 +117,7 @@ impl Arena {
     #[inline(always)]
     fn next_free(&self, id: NodeId) -> Option<NodeId> {
         match self.node(id) {
-            &Node { next: 0, class, .. } => {
-                Some(self.classes.head(self.classes.first_from(class + 1)?))
-            }
+            &Node { next: 0, class, .. } => self.classes.first_above(class),
             node => Some(node.next),
         }
     }
@@ -136,7 +134,7 @@ impl Arena {
             }
             id = self.node(id).next;
         }
-        Some(self.classes.head(self.classes.first_from(class + 1)?))
+        self.classes.first_above(class)
     }
 
     /// Takes the first `len` bytes of a free node. What is left of it stays node `id`.
@@ -193,7 +191,9 @@ impl Arena {
 
     /// The free nodes of at least `len` bytes.
     pub(crate) fn free_nodes(&self, len: u64) -> impl Iterator<Item = (Extent, NodeId)> {
-        let first = self.classes.first_from(class_of(len)).map(|class| self.classes.head(class));
+        let class = class_of(len);
+        let own = Some(self.classes.head(class)).filter(|&id| id != 0);
+        let first = own.or_else(|| self.classes.first_above(class));
         std::iter::successors(first, |&id| self.next_free(id))
             .map(|id| (self.extent(id), id))
             .filter(move |(extent, _)| extent.len >= len)

@@ -1,33 +1,36 @@
 //! The two-level index of free lists by size (TLSF): 32 classes for each doubling.
 
-use super::{NodeId, UNIT};
+use std::num::NonZero;
+
+use super::NodeId;
 
 const SUB_BITS: u32 = 5;
-const SUBS: usize = 1 << SUB_BITS;
-/// Enough for sizes up to 2^44 bytes. Anything larger shares the last class.
-const LEVELS: usize = 32;
-const COUNT: usize = LEVELS * SUBS;
+/// Enough for any size.
+const COUNT: usize = 64 << SUB_BITS;
+const WORD: usize = u64::BITS as usize;
 
 pub(super) type Class = u16;
 
 /// The class of a size. Every size in a higher class is larger.
-#[inline]
+///
+/// It is the exponent and the first digits of the size as a float, which one instruction gives.
+#[inline(always)]
 pub(super) fn class_of(len: u64) -> Class {
-    let units = len / UNIT;
-    let shift = (units | SUBS as u64).ilog2() - SUB_BITS;
-    (u64::from(shift << SUB_BITS) + (units >> shift)).min(COUNT as u64 - 1) as Class
+    let digits = |len: f64| len.to_bits() >> (f64::MANTISSA_DIGITS - 1 - SUB_BITS);
+    (digits((len >> 1 | 1) as i64 as f64) - digits(1.0)) as Class % COUNT as Class
 }
 
 /// The first node of each class's list, and which lists have any.
 pub(super) struct Classes {
-    levels: u32,
-    subs: [u32; LEVELS],
+    /// A bit for each of `words` that is not 0.
+    filled: u32,
+    words: [u64; COUNT / WORD],
     heads: [NodeId; COUNT],
 }
 
 impl Classes {
     pub(super) fn new() -> Self {
-        Self { levels: 0, subs: [0; LEVELS], heads: [0; COUNT] }
+        Self { filled: 0, words: [0; COUNT / WORD], heads: [0; COUNT] }
     }
 
     #[inline]
@@ -39,8 +42,8 @@ impl Classes {
     #[inline]
     pub(super) fn push(&mut self, class: Class, node: NodeId) -> NodeId {
         let class = class as usize % COUNT;
-        self.subs[class / SUBS] |= 1 << (class % SUBS);
-        self.levels |= 1 << (class / SUBS);
+        self.words[class / WORD] |= 1 << (class % WORD);
+        self.filled |= 1 << (class / WORD);
         std::mem::replace(&mut self.heads[class], node)
     }
 
@@ -50,20 +53,21 @@ impl Classes {
         let class = class as usize % COUNT;
         self.heads[class] = next;
         // Without branches: whether a list runs empty is close to a coin toss.
-        let subs = &mut self.subs[class / SUBS];
-        *subs &= !(u32::from(next == 0) << (class % SUBS));
-        self.levels &= !(u32::from(*subs == 0) << (class / SUBS));
+        let word = &mut self.words[class / WORD];
+        *word ^= u64::from(next == 0) << (class % WORD);
+        self.filled ^= u32::from(*word == 0) << (class / WORD);
     }
 
-    /// The lowest class at or above `class` that has a node.
-    #[inline]
-    pub(super) fn first_from(&self, class: Class) -> Option<Class> {
-        let (mut level, sub) = (class as usize / SUBS, class as usize % SUBS);
-        let mut subs = self.subs.get(level)? & (u32::MAX << sub);
-        if subs == 0 {
-            level = (self.levels & (u32::MAX << level << 1)).trailing_zeros() as usize;
-            subs = *self.subs.get(level)?;
+    /// The first node of the lowest class above `class` that has any.
+    #[inline(always)]
+    pub(super) fn first_above(&self, class: Class) -> Option<NodeId> {
+        let class = class as usize % COUNT;
+        let mut index = class / WORD;
+        let mut word = self.words[index] & (!1 << (class % WORD));
+        if word == 0 {
+            index = NonZero::new(self.filled & (!1 << index))?.trailing_zeros() as usize;
+            word = self.words[index];
         }
-        Some((level * SUBS) as Class + subs.trailing_zeros() as Class)
+        Some(self.heads[index * WORD + NonZero::new(word)?.trailing_zeros() as usize])
     }
 }

@@ -151,7 +151,7 @@ impl Cuda {
     #[inline]
     fn by_handle<T>(&self, device: u32, work: impl Fn() -> DriverResult<T>) -> DriverResult<T> {
         match work() {
-            Err(error) if error.status == Status::INVALID_CONTEXT => self.within(device, work),
+            Err(error) if error.status == Status::INVALID_CONTEXT => self.apart(device, work),
             result => result,
         }
     }
@@ -164,7 +164,13 @@ impl Cuda {
         stream: RawStream,
         work: impl Fn() -> DriverResult<T>,
     ) -> DriverResult<T> {
-        if stream.is_default() { self.within(device, work) } else { self.by_handle(device, work) }
+        if stream.is_default() { self.apart(device, work) } else { self.by_handle(device, work) }
+    }
+
+    /// [`within`](Self::within), out of line, so that a call by handle does not pay for its frame.
+    #[inline(never)]
+    fn apart<T>(&self, device: u32, work: impl Fn() -> DriverResult<T>) -> DriverResult<T> {
+        self.within(device, work)
     }
 }
 
