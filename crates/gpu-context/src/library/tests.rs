@@ -248,3 +248,15 @@ fn a_borrowed_handle_gets_its_settings_back_though_a_guard_was_forgotten() {
     drop(context);
     assert_eq!(Fake { calls: 0, ..fake() }, theirs);
 }
+
+#[test]
+fn a_handle_is_destroyed_only_once_its_work_has_run() {
+    FAKE.set(Fake::default());
+    let device = Device::with_driver(Sim::builder().schedule(Schedule::Manual).build(), 0).unwrap();
+    let context = Context::new(&device).unwrap();
+    drop(guard(&context).unwrap());
+    let (stream, _written) = (context.stream().clone(), context.zeroed::<u8>(8).unwrap());
+    assert!(!stream.is_idle().unwrap());
+    drop(context);
+    assert!(stream.is_idle().unwrap() && !fake().live);
+}

@@ -186,6 +186,13 @@ on_both! {
         drop(stall);
     }
 
+    fn a_fence_inside_a_capture_holds_for_the_replays(rig) {
+        let (context, [io]) = (Context::new(rig.device())?, rig.streams());
+        let _stall = rig.stall(&io);
+        context.capture(|inner| inner.wait_for(&io))?;
+        assert!(!context.stream().is_idle()?);
+    }
+
     fn what_a_graph_was_given_lives_until_its_last_replay_has_run(rig) {
         let (context, owner) = (Context::new(rig.device())?, Arc::new(()));
         let (graph, _out) = context.capture(|inner| {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gpu_copy::{Copier, Device, Heap, Part, Result, Rows, enable_peer_access, pin, with_pinned};
-use gpu_sim::Status;
+use gpu_sim::{ReportKind, Status};
 use gpu_testkit::{Rig, Schedule, Sim};
 
 use crate::file::file_of;
@@ -27,6 +27,7 @@ fn scenario(sim: &Arc<Sim>) -> Result<()> {
     let mut moved = copier.upload(&other, &buffer, &far)?;
     copier.fill(&mut buffer.view_mut(..)?.cast::<u64>()?, 1, &stream)?;
     copier.copy(&moved, &mut buffer, &stream)?;
+    copier.copy(&buffer, &mut moved, &stream)?;
     enable_peer_access(&devices, (0, 0)).into_iter().try_for_each(|link| link.result)?;
     copier.copy_batch(&buffer, &mut moved, &parts, &stream)?.synchronize()?;
 
@@ -63,6 +64,20 @@ fn each_driver_call_fails_in_turn() {
         assert!(reports.is_empty(), "call {nth}, {:?}: {reports:#?}", sim.failed_call());
     }
     assert!(errors > clean.calls() / 2, "{errors} of {}", clean.calls());
+}
+
+/// Cleanup tries twice, so this reaches its last resorts. They may leak, but must not race.
+#[test]
+fn each_two_driver_calls_in_a_row_fail() {
+    let clean = machine();
+    scenario(&clean).unwrap();
+    for nth in 0..clean.calls() {
+        let sim = machine();
+        (nth..nth + 2).for_each(|nth| sim.fail_call(nth, Status::UNKNOWN));
+        let (outcome, mut reports) = (scenario(&sim), sim.finish());
+        reports.retain(|report| report.kind() != ReportKind::Leak);
+        assert!(reports.is_empty(), "call {nth} gave {outcome:?}: {reports:#?}");
+    }
 }
 
 #[test]

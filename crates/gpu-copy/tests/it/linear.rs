@@ -157,3 +157,19 @@ fn host_copies_need_no_device() {
         assert_same(&to, &[&[0; 3], &from[1..]].concat(), len);
     }
 }
+
+#[test]
+fn a_pageable_copy_in_stream_order_comes_after_unrelated_work() {
+    gpu_testkit::Rig::on_sim(
+        crate::world::quick().schedule(gpu_testkit::Schedule::Manual),
+        |rig| {
+            let World { stream, memory, .. } = &World::new(rig)?;
+            let _unrelated = memory.zeroed::<u8>(8, stream)?;
+            copy(&[3u8], &mut [0], stream)?;
+            assert!(!stream.is_idle()?);
+            Copier::new().in_stream_order().copy(&[3u8], &mut [0], stream)?;
+            assert!(stream.is_idle()?);
+            Ok(())
+        },
+    );
+}

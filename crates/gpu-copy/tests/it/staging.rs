@@ -1,7 +1,7 @@
 use std::thread;
 
 use gpu_copy::{Copier, Device, Heap, to_vec, upload};
-use gpu_testkit::{Rig, on_both};
+use gpu_testkit::{Rig, Schedule, on_both};
 
 use crate::world::{World, assert_same, noise, quick, small_ring};
 
@@ -106,6 +106,17 @@ fn copies_work_where_no_memory_can_be_pinned() {
         let error =
             Copier::new().labelled("big").upload(memory, &vec![0u8; 64 << 20], stream).unwrap_err();
         assert!(error.is_out_of_memory() && error.to_string().starts_with("big: "), "{error}");
+        Ok(())
+    });
+}
+
+#[test]
+fn an_upload_longer_than_the_ring_waits_for_its_own_chunks_and_not_for_the_stream() {
+    Rig::on_sim(quick().schedule(Schedule::Manual), |rig| {
+        let (World { stream, memory, .. }, copier) = (&World::new(rig)?, small_ring());
+        let buffer = copier.upload(memory, &noise(1 << 20, 6), stream)?;
+        assert_eq!(rig.sim().unwrap().calls_to("stream_synchronize"), 0);
+        assert_same(&to_vec(&buffer, stream)?, &noise(1 << 20, 6), "long");
         Ok(())
     });
 }

@@ -65,3 +65,20 @@ fn every_attachment_hears_of_the_end_though_one_panics() {
         Ok(())
     });
 }
+
+#[test]
+fn a_replay_whose_end_could_not_be_marked_is_still_waited_for() {
+    Rig::on_sim(Sim::builder().schedule(Schedule::Manual), |rig| {
+        let ([stream], sim) = (rig.streams(), rig.sim().unwrap());
+        let (graph, ()) = stream.capture(|stream| stream.as_capture().unwrap().keep_alive(()))?;
+        graph.replay()?;
+        // SAFETY: it touches no memory.
+        unsafe { sim.launch(0, stream.raw(), "work", &[], |_| ()) }?;
+        sim.fail_call(1, gpu_core::sys::Status::UNKNOWN);
+        graph.replay()?;
+        assert_eq!(sim.failed_call(), Some("event_record"));
+        drop(graph);
+        assert!(stream.is_idle()?);
+        Ok(())
+    });
+}
