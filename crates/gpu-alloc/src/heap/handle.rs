@@ -12,6 +12,7 @@ use super::backing::Backing;
 use super::depot::Depot;
 use super::lane::{Lanes, Placed, Ticket};
 use super::shared::Shared;
+use super::slabs::Turn;
 use super::trim::Wait;
 use crate::allocator::check_stream;
 use crate::sync::Mutex;
@@ -35,7 +36,7 @@ impl HeapHandle {
             kind,
             limit,
             this: this.clone(),
-            slab_turn: matches!(backing, Backing::Slabs(_)).then(Mutex::default),
+            slab_turn: matches!(backing, Backing::Slabs(_)).then(Turn::default),
             depot: Mutex::new(Depot::new(device, backing)).into(),
         }))
     }

@@ -9,11 +9,11 @@ use super::batch::{Batch, Behind};
 use super::depot::Depot;
 use super::lane::{Lane, Placed};
 use super::shared::Shared;
+use super::slabs::Turn;
 use super::sweep::Sweep;
 use super::trim::Wait;
 use crate::allocator::{check_stream, out_of_memory};
 use crate::placement::Extent;
-use crate::sync::Mutex;
 use crate::{Block, Request};
 
 /// The least that a lane takes from the depot at a time, so that small requests seldom miss.
@@ -42,7 +42,7 @@ impl Shared {
         note: impl Fn(&mut Lane, Placed),
     ) -> Result<Placed> {
         let limit = request.within(self.limit).limit();
-        let turn = self.slab_turn.as_ref().map(Mutex::lock).transpose()?;
+        let turn = self.slab_turn.as_ref().map(Turn::take).transpose()?;
         let attempt = || -> Result<_> {
             let mut depot = self.lock_depot()?;
             depot.misses += 1;

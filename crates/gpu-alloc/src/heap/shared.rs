@@ -8,6 +8,7 @@ use gpu_core::{Device, Limit, Result, internal};
 use super::HeapStatistics;
 use super::depot::{Depot, Locked};
 use super::lane::Lanes;
+use super::slabs::Turn;
 use super::trim::Wait;
 use crate::sync::Mutex;
 use crate::{Issuer, Usage};
@@ -24,7 +25,7 @@ pub(crate) struct Shared {
     pub(super) depot: crossbeam_utils::CachePadded<Mutex<Depot>>,
     /// With slabs: held through a miss, before the depot's lock. Misses then still grow one at a
     /// time, though the depot is unlocked for the upstream's call.
-    pub(super) slab_turn: Option<Mutex<()>>,
+    pub(super) slab_turn: Option<Turn>,
 }
 
 impl Shared {

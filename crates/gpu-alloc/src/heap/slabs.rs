@@ -1,6 +1,7 @@
 //! Growing by whole allocations of another allocator.
 
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use gpu_core::{Error, Limit, Result, Stream};
@@ -9,12 +10,45 @@ use slab::Slab;
 use super::HeapStatistics;
 use super::backing::{Full, headroom};
 use crate::placement::{Arena, Extent};
+use crate::sync::{Mutex, MutexGuard};
 use crate::{Allocator, Block, Rejected, Request};
 
 /// Slabs come in multiples of this where there is room.
 const STEP: u64 = 2 << 20;
 /// A slab for small requests is an eighth of what is held, up to this.
 const LARGEST_SHARED: u64 = 256 << 20;
+
+/// The right to grow. Its holder calls the upstream, which may run a program's callback.
+#[derive(Default)]
+pub(super) struct Turn {
+    lock: Mutex<()>,
+    holder: Mutex<Option<ThreadId>>,
+}
+
+pub(super) struct Held<'a> {
+    turn: &'a Turn,
+    _lock: MutexGuard<'a, ()>,
+}
+
+impl Turn {
+    pub(super) fn take(&self) -> Result<Held<'_>> {
+        let this = Some(thread::current().id());
+        if *self.holder.lock()? == this {
+            return Err(Error::WouldDeadlock {
+                what: "a heap's upstream is allocating from that heap",
+            });
+        }
+        let held = Held { turn: self, _lock: self.lock.lock()? };
+        *self.holder.lock()? = this;
+        Ok(held)
+    }
+}
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        self.turn.holder.lock().into_iter().for_each(|mut holder| *holder = None);
+    }
+}
 
 pub(super) struct Slabs {
     upstream: Arc<dyn Allocator>,

@@ -4,7 +4,7 @@ use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use gpu_alloc::{Buffer, Buffered, Direct, Heap, Memory, Stream};
+use gpu_alloc::{Buffer, Buffered, Direct, Error, Heap, Memory, Stream};
 use gpu_testkit::{Outcome, Rig, Sim};
 
 use crate::MIB;
@@ -34,6 +34,26 @@ fn a_retry_callback_under_a_heap_may_drop_that_heaps_buffers() {
         *cache.lock().unwrap() = Some(cached);
         let next = heap.zeroed::<u8>(6 * MIB, &home)?;
         assert_eq!(heap.usage()?.live, next.bytes());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_retry_callback_that_would_grow_the_heap_above_it_gets_an_error() {
+    without_deadlock(|rig| {
+        let ([stream], above) = (rig.streams(), Arc::new(Mutex::new(None::<Heap>)));
+        let (found, inner, (answer, inbox)) = (above.clone(), stream.clone(), channel());
+        let allocate = move |_: &_| {
+            let heap = found.lock().unwrap().take();
+            heap.iter().for_each(|heap| answer.send(heap.alloc::<u8>(1, &inner).err()).unwrap());
+            false
+        };
+        let upstream = Direct::device(rig.device())?.limit(8 * MIB);
+        let heap = Heap::over(&upstream.retry_with(Duration::ZERO, allocate));
+        *above.lock().unwrap() = Some(heap.clone());
+        assert!(heap.alloc::<u8>(9 * MIB, &stream).unwrap_err().is_out_of_memory());
+        assert!(matches!(inbox.try_recv()?, Some(Error::WouldDeadlock { .. })));
+        assert_eq!(heap.alloc::<u8>(1, &stream)?.len(), 1);
         Ok(())
     });
 }
