@@ -20,7 +20,7 @@ pub(crate) const GROUP: Group = Group { prefixes: &["nccl/"], run };
 const VARIABLE: &str = "GPURT_BENCH_RANK";
 /// Processes take turns on a GPU, so each operation costs milliseconds there.
 const ROUNDS: usize = 48;
-/// The raw call, the same with an event after it as any watchdog needs, and our two modes.
+/// The raw call and ours with a current context, ours with none, and ours when it is not uniform.
 const SIDES: usize = 4;
 const BATCH: usize = 10;
 const LEN: usize = 256;
@@ -46,9 +46,9 @@ fn run(rows: &mut Rows) -> Result<()> {
     let text = String::from_utf8_lossy(&first.stdout);
     let figures =
         text.lines().find_map(|line| line.strip_prefix("medians ")).context("no figures")?;
-    let [raw, marked, uniform, other]: [f64; SIDES] = serde_json::from_str(figures)?;
+    let [raw, uniform, no_context, other]: [f64; SIDES] = serde_json::from_str(figures)?;
     rows.add("nccl/enqueue", uniform, raw, "ns");
-    rows.add("nccl/enqueue-against-event", uniform, marked, "ns");
+    rows.add("nccl/enqueue-no-context", no_context, raw, "ns");
     rows.add("nccl/enqueue-not-uniform", other, raw, "ns");
     Ok(())
 }
@@ -78,7 +78,7 @@ fn measure(rank: u32, folder: &str) -> Result<()> {
     let (from, to, RawComm(comm)) = (x.address(), y.address(), uniform.raw());
     let comm = ptr::without_provenance_mut(comm);
 
-    let (mut times, mut event) = ([const { Vec::new() }; SIDES], gpu_event::Event::new());
+    let mut times = [const { Vec::new() }; SIDES];
     for turn in 0..SIDES * ROUNDS {
         // No side always follows the same other.
         let side = (turn + turn / SIDES) % SIDES;
@@ -88,20 +88,19 @@ fn measure(rank: u32, folder: &str) -> Result<()> {
                 call().map(|()| times[side].push(start.elapsed()))
             })
         };
-        if side < 2 {
-            in_context(&device, || {
-                batch(&mut || {
-                    // SAFETY: the buffers are at home on the stream, and no other call is under way.
-                    let status =
-                        unsafe { all_reduce(from, to, LEN, FLOAT, SUM, comm, stream.raw()) };
-                    ensure!(status == 0, "ncclAllReduce returned {status}");
-                    if side == 1 { Ok(event.record(&stream)?) } else { Ok(()) }
-                })
-            })?;
-        } else {
-            let comm = if side == 2 { &uniform } else { &other };
-            batch(&mut || Ok(comm.all_reduce(&x, &mut y, Reduction::Sum, &stream).map(drop)?))?;
-        }
+        let mut raw = || {
+            // SAFETY: the buffers are at home on the stream, and no other call is under way.
+            let status = unsafe { all_reduce(from, to, LEN, FLOAT, SUM, comm, stream.raw()) };
+            ensure!(status == 0, "ncclAllReduce returned {status}");
+            Ok(())
+        };
+        let ours = if side == 3 { &other } else { &uniform };
+        let mut ours = || Ok(ours.all_reduce(&x, &mut y, Reduction::Sum, &stream).map(drop)?);
+        match side {
+            0 => in_context(&device, || batch(&mut raw)),
+            1 => in_context(&device, || batch(&mut ours)),
+            _ => batch(&mut ours),
+        }?;
         // The watchdog does not see raw calls, and so would not end a plain synchronize.
         uniform.barrier(&stream)?.synchronize()?;
     }
