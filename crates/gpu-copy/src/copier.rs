@@ -49,8 +49,8 @@ impl Copier {
     }
 
     /// Starts a copier with threads and staging memory of its own, which end with its last clone.
-    pub fn builder() -> CopierBuilder {
-        CopierBuilder { threads: default_threads(), ring_bytes: RING_BYTES }
+    pub fn builder() -> Builder {
+        Builder { threads: default_threads(), ring_bytes: RING_BYTES }
     }
 
     /// The same copier, with `label` in its errors and trace spans.
@@ -116,12 +116,12 @@ impl Copier {
 /// Makes a [`Copier`].
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct CopierBuilder {
+pub struct Builder {
     threads: usize,
     ring_bytes: usize,
 }
 
-impl CopierBuilder {
+impl Builder {
     /// How many threads share one large copy, the caller among them; so 0 and 1 start none. The
     /// default is three quarters of the cores, up to 12, and at most 256 are used.
     pub fn threads(self, threads: usize) -> Self {

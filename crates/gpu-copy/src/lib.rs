@@ -49,7 +49,7 @@ mod transfer;
 mod workers;
 
 pub use batch::{Batch, Part, copy_batch};
-pub use copier::{Copier, CopierBuilder};
+pub use copier::{Builder, Copier};
 pub use crossbeam_channel::Receiver;
 pub use ends::{Destination, OnHost, Source};
 pub use error::{Error, Result, Side};

@@ -210,6 +210,22 @@ fn a_capture_that_waits_to_connect_times_out() {
 }
 
 #[test]
+fn a_split_that_is_aborted_at_its_last_step_does_not_use_the_result() {
+    on_sim(2, |at| {
+        let comm = join(at, "world", true)?;
+        if at.rank == LOST {
+            // What the first step looks like to NCCL: this rank asks for colour 0 and key 0.
+            comm.all_gather_in_place(&mut at.upload(&[0u8; 256]), &at.stream)?.synchronize()?;
+        } else {
+            let error = fails(at, || comm.split(Some(0), 1));
+            assert!(matches!(&error, Error::Failed(f) if f.dump.collectives == 2), "{error}");
+        }
+        together(at, "over");
+        Ok(())
+    });
+}
+
+#[test]
 fn a_rank_that_is_late_to_regroup_is_left_out() {
     on_sim(3, |at| {
         let comm = at.join()?;
