@@ -30,7 +30,7 @@ fn main() -> Result<()> {
         time(&device, 5, || weights::load(file.path(), device.as_cuda_device()?))?;
     report("load 1 GiB", before, after);
 
-    for tokens in [1, 128, 2048] {
+    for tokens in [1, 128, 2048, 16384] {
         let input = Tensor::randn(0f32, 1.0, (tokens, WIDTH), &device)?.to_dtype(DType::BF16)?;
         let (before, expected) = time(&device, 31, || step(&theirs, &input))?;
         // An application does this once, at its start, and keeps the pool.
