@@ -86,17 +86,16 @@ impl Request {
     #[inline]
     #[track_caller]
     pub fn array<T>(len: usize) -> Result<Self> {
-        let element_size = size_of::<T>();
-        let Some(bytes) = len.checked_mul(element_size).filter(|&bytes| bytes <= Self::MAX_BYTES)
-        else {
-            return Err(Error::SizeOverflow { len, element_size });
-        };
-        Ok(Self {
-            bytes,
-            align: align_of::<T>().max(Self::MIN_ALIGN),
-            site: Location::caller(),
-            limit: None,
-        })
+        Self::fitting::<T>(len).ok_or(Error::SizeOverflow { len, element_size: size_of::<T>() })
+    }
+
+    /// As [`array`](Self::array), for warm paths.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn fitting<T>(len: usize) -> Option<Self> {
+        let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= Self::MAX_BYTES)?;
+        let align = align_of::<T>().max(Self::MIN_ALIGN);
+        Some(Self { bytes, align, site: Location::caller(), limit: None })
     }
 
     /// Raises the alignment. Beyond [`MIN_ALIGN`](Self::MIN_ALIGN), that much memory goes to padding.
@@ -142,7 +141,7 @@ impl Request {
     /// The size of a range, aligned only to `MIN_ALIGN`, that is sure to hold the block.
     #[inline]
     pub(crate) fn padded(&self) -> usize {
-        self.bytes.max(1).next_multiple_of(Self::MIN_ALIGN) + (self.align - Self::MIN_ALIGN)
+        (self.bytes.saturating_sub(1) | (Self::MIN_ALIGN - 1)) + 1 + (self.align - Self::MIN_ALIGN)
     }
 
     /// Where the block starts in such a range.

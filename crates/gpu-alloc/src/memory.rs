@@ -60,7 +60,18 @@ impl<K: Kind> Memory<K> {
     #[inline(always)]
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize, stream: &Stream) -> Result<Buffer<T, K>> {
-        self.buffer(Request::array::<T>(len)?, len, stream)
+        // Neither this request nor its error goes further. If one did, the buffer would be stored in
+        // pieces, which stalls the processor at its drop.
+        if let Some(request) = Request::fitting::<T>(len)
+            && let Some(heap) = &self.heap
+            && request.bytes() > 0
+            && stream.as_capture().is_none()
+            && let Some(lent) = heap.lend_warm(&request, stream)
+        {
+            // SAFETY: the heap has just lent it on this stream.
+            return Ok(Buffer::new(unsafe { Storage::from_heap(lent, stream) }, len));
+        }
+        Ok(Buffer::new(self.storage::<T>(len, 1, stream)?, len))
     }
 
     /// As [`alloc`](Self::alloc), at a multiple of `align` bytes. Every buffer is aligned to 256.
@@ -71,7 +82,7 @@ impl<K: Kind> Memory<K> {
         align: usize,
         stream: &Stream,
     ) -> Result<Buffer<T, K>> {
-        self.buffer(Request::array::<T>(len)?.aligned(align)?, len, stream)
+        Ok(Buffer::new(self.storage::<T>(len, align, stream)?, len))
     }
 
     /// Allocates `len` elements and queues their zeroing on `stream`.
@@ -110,25 +121,10 @@ impl<K: Kind> Memory<K> {
         Ok(before.saturating_sub(self.usage()?.held))
     }
 
-    #[inline(always)]
-    fn buffer<T: Pod>(
-        &self,
-        request: Request,
-        len: usize,
-        stream: &Stream,
-    ) -> Result<Buffer<T, K>> {
-        if let Some(heap) =
-            self.heap.as_ref().filter(|_| request.bytes() > 0 && stream.as_capture().is_none())
-            && let Some(lent) = heap.lend_warm(&request, stream)
-        {
-            // SAFETY: the heap has just lent it on this stream.
-            return Ok(Buffer::new(unsafe { Storage::from_heap(lent, stream) }, len));
-        }
-        Ok(Buffer::new(self.storage(request, stream)?, len))
-    }
-
     #[inline(never)]
-    fn storage(&self, request: Request, stream: &Stream) -> Result<Storage> {
+    #[track_caller]
+    fn storage<T>(&self, len: usize, align: usize, stream: &Stream) -> Result<Storage> {
+        let request = Request::array::<T>(len)?.aligned(align)?;
         check_device(self.device(), K::KIND, stream)?;
         if request.bytes() == 0 {
             return Ok(Storage::foreign(0, 0, stream, Box::new(())));

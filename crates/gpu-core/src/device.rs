@@ -145,17 +145,17 @@ impl Device {
     }
 
     /// Tells a checking driver of something that it cannot see. On CUDA this costs one branch.
-    #[inline]
+    #[inline(always)]
     pub fn annotate(&self, annotation: impl FnOnce() -> Annotation) {
         #[cold]
         #[inline(never)]
-        fn tell(device: &Device, annotation: impl FnOnce() -> Annotation) {
+        fn tell(device: &Device, annotation: Annotation) {
             if !fork::is_child() {
-                device.0.driver.annotate(annotation());
+                device.0.driver.annotate(annotation);
             }
         }
         if self.0.annotated {
-            tell(self, annotation);
+            tell(self, annotation());
         }
     }
 

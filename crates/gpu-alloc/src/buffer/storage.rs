@@ -33,16 +33,16 @@ pub(crate) struct Storage {
     queued: AtomicUsize,
 }
 
+/// Its fields are whole words. With a smaller one, a warm allocation would copy it in slow pieces.
 enum Owner {
     /// A heap keeps itself and `origin` alive while the block is out, so neither is counted here.
     /// Four atomic operations would double the cost of allocating and freeing.
     Heap(HeapRef),
     Allocator(Arc<dyn Allocator>),
-    Foreign {
-        _owner: Box<dyn Any + Send + Sync>,
-        /// The memory is another library's, rather than part of a block of this crate's.
-        borrowed: bool,
-    },
+    /// Whatever keeps part of one of this crate's blocks alive.
+    Foreign(Box<dyn Any + Send + Sync>),
+    /// Likewise, for another library's memory.
+    Borrowed(#[allow(dead_code, reason = "held for its drop")] Box<dyn Any + Send + Sync>),
     /// Freed or leaked; `origin` is no longer valid.
     Gone,
 }
@@ -56,7 +56,8 @@ impl Storage {
         // SAFETY: the copy is never dropped, and is used only while the block is out, for which
         // time the heap holds a counted handle to the same stream.
         let origin = ManuallyDrop::new(unsafe { std::ptr::read(stream) });
-        Self::announced(block, Owner::Heap(heap), origin)
+        Self::announce(&block, stream);
+        Self::new(block, Owner::Heap(heap), origin)
     }
 
     pub(crate) fn from_allocator(
@@ -65,7 +66,8 @@ impl Storage {
         stream: &Stream,
     ) -> Result<Self> {
         let block = allocator.allocate(request, stream)?;
-        Ok(Self::announced(block, Owner::Allocator(allocator), ManuallyDrop::new(stream.clone())))
+        Self::announce(&block, stream);
+        Ok(Self::new(block, Owner::Allocator(allocator), ManuallyDrop::new(stream.clone())))
     }
 
     pub(crate) fn foreign(
@@ -78,25 +80,26 @@ impl Storage {
         let stream = stream.as_capture().map_or(stream, Capture::target);
         Self::new(
             Block::unowned(address, bytes),
-            Owner::Foreign { _owner: owner, borrowed: false },
+            Owner::Foreign(owner),
             ManuallyDrop::new(stream.clone()),
         )
     }
 
     /// Marks foreign memory as another library's.
     pub(super) fn borrowed(mut self) -> Self {
-        if let Owner::Foreign { borrowed, .. } = &mut *self.owner {
-            *borrowed = true;
-        }
+        *self.owner = match mem::replace(&mut *self.owner, Owner::Gone) {
+            Owner::Foreign(owner) => Owner::Borrowed(owner),
+            other => other,
+        };
         self
     }
 
     pub(super) fn is_borrowed(&self) -> bool {
-        matches!(*self.owner, Owner::Foreign { borrowed: true, .. })
+        matches!(*self.owner, Owner::Borrowed(_))
     }
 
     #[inline(always)]
-    fn announced(block: Block, owner: Owner, origin: ManuallyDrop<Stream>) -> Self {
+    fn announce(block: &Block, origin: &Stream) {
         let (address, bytes, device) = (block.address(), block.bytes(), origin.device());
         device.annotate(|| Annotation::Allocated {
             address,
@@ -104,7 +107,6 @@ impl Storage {
             device: device.ordinal(),
             stream: origin.raw(),
         });
-        Self::new(block, owner, origin)
     }
 
     #[inline(always)]
@@ -315,7 +317,7 @@ impl Storage {
                 let again = |rejected: Rejected| free(rejected.block);
                 free(block).or_else(again).map_err(|rejected| rejected.error)?;
             }
-            Owner::Foreign { .. } | Owner::Gone => {}
+            Owner::Foreign(_) | Owner::Borrowed(_) | Owner::Gone => {}
         }
         drop(ManuallyDrop::into_inner(owner));
         // SAFETY: with these owners `origin` is a counted handle, and `Gone` keeps it from more use.
@@ -348,7 +350,7 @@ impl Storage {
         let mut uses = uses.lock()?;
         let at_home = match owner {
             Owner::Heap(_) | Owner::Allocator(_) => uses.home.device() == self.device(),
-            Owner::Foreign { .. } | Owner::Gone => false,
+            Owner::Foreign(_) | Owner::Borrowed(_) | Owner::Gone => false,
         };
         if at_home { uses.gather() } else { uses.write(&self.origin) }?;
         uses.graphs = None;

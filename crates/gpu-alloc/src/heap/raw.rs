@@ -57,7 +57,8 @@ impl RawHeap {
         // SAFETY: the caller vouches for the stream.
         let id = unsafe { self.id(stream) }?;
         let warm = self.with_hinted(stream, id, |lane| {
-            let request = Request::new(bytes).ok().filter(|_| lane.raw.stream == (stream, id))?;
+            let request =
+                Request::fitting::<u8>(bytes).filter(|_| lane.raw.stream == (stream, id))?;
             let placed = lane.take(&request)?;
             lane.raw.add(placed, bytes);
             Some(placed.start)
@@ -67,7 +68,7 @@ impl RawHeap {
             None => self.miss(bytes, stream, id)?,
         };
         let device = &self.heap.device;
-        device.annotate(move || Annotation::Allocated {
+        device.annotate(|| Annotation::Allocated {
             address,
             bytes: bytes.max(1),
             device: device.ordinal(),
@@ -270,7 +271,7 @@ impl RawHeap {
 
     #[inline(always)]
     fn announce_free(&self, address: Address, bytes: usize) {
-        self.heap.device.annotate(move || Annotation::Retired { address, bytes: bytes.max(1) });
+        self.heap.device.annotate(|| Annotation::Retired { address, bytes: bytes.max(1) });
     }
 }
 
