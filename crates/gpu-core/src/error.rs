@@ -30,7 +30,7 @@ pub enum Error {
     /// A graph capture or replay was refused.
     #[error(transparent)]
     Graph(#[from] GraphError),
-    /// Another crate's [`Attachment`](crate::Attachment) refused a replay, with an error of its own.
+    /// A part of a graph, such as a communicator, refused a replay with an error of its own.
     #[error(transparent)]
     Attachment(Arc<dyn std::error::Error + Send + Sync>),
     /// Device code could not be loaded or launched.
