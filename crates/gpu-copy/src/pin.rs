@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 
 use bytemuck::Pod;
 use gpu_alloc::{Buffer, Kind, Memory, Pinned, ViewMut};
-use gpu_core::internal::twice;
+use gpu_core::internal::{synchronize_every_device, twice};
 use gpu_core::sys::{Address, Status};
 use gpu_core::{Capture, Stream};
 
@@ -137,6 +137,10 @@ impl Registration {
     fn end(&mut self) -> Result<Result<()>> {
         let Some(address) = self.address.take() else { return Ok(Ok(())) };
         let (ran, device) = (settle(&self.stream), self.stream.device());
+        // A broken stream has stopped waiting for the other devices that use the memory.
+        if ran.is_err() && self.stream.synchronize().is_err() {
+            synchronize_every_device(device);
+        }
         // SAFETY: the range was registered by `new`, and the work on it has ended.
         twice(|| Ok(unsafe { device.driver()?.host_unregister(device.ordinal(), address) }?))
             .map(|()| ran)

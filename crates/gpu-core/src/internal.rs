@@ -4,7 +4,7 @@ use gpu_sys::fork;
 
 pub use crate::capture::Attachment;
 pub use crate::passive::PassiveStream;
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 /// Fails in a forked child, which has none of its parent's threads and may have inherited a held lock.
 #[inline]
@@ -20,4 +20,12 @@ pub fn twice<T, E>(mut attempt: impl FnMut() -> Result<T, E>) -> Result<T, E> {
 /// As [`twice`], and logs that `what` has leaked if both fail. Says whether either succeeded.
 pub fn or_leak(what: &str, attempt: impl FnMut() -> Result<()>) -> bool {
     twice(attempt).inspect_err(|error| tracing::warn!(%error, "leaking {what}")).is_ok()
+}
+
+/// The last resort for memory that must go back now, and that any device of `device`'s driver may be
+/// using. A device that fails this too is broken, and at rest.
+pub fn synchronize_every_device(device: &Device) {
+    if let Ok(driver) = device.driver() {
+        (0..driver.device_count()).for_each(|ordinal| _ = driver.synchronize(ordinal));
+    }
 }

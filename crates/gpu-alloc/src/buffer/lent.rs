@@ -1,6 +1,7 @@
 //! Memory that is borrowed for the length of a call.
 
 use bytemuck::Pod;
+use gpu_core::internal::synchronize_every_device;
 use gpu_core::sys::Address;
 use gpu_core::{Result, Stream};
 
@@ -36,11 +37,8 @@ struct Lent<'a, T: Pod, K: Kind> {
 impl<T: Pod, K: Kind> Drop for Lent<'_, T, K> {
     fn drop(&mut self) {
         // A buffer's own drop leaks where it cannot fence, but this memory goes back regardless.
-        if self.buffer.take().is_some_and(|buffer| buffer.free().is_err())
-            && let Ok(driver) = self.home.device().driver()
-        {
-            // Any device may have been using it. One that fails this too is broken, and at rest.
-            (0..driver.device_count()).for_each(|device| _ = driver.synchronize(device));
+        if self.buffer.take().is_some_and(|buffer| buffer.free().is_err()) {
+            synchronize_every_device(self.home.device());
         }
     }
 }

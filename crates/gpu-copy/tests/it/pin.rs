@@ -2,7 +2,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 use std::time::Duration;
 
-use gpu_copy::{copy, pin, to_device, to_vec, upload, with_pinned};
+use gpu_copy::{Device, Heap, copy, pin, to_device, to_vec, upload, with_pinned};
 use gpu_testkit::{Rig, on_both};
 
 use crate::world::{World, assert_same, noise, quick};
@@ -61,4 +61,26 @@ fn only_an_integrated_gpu_takes_a_vec_without_a_copy() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn borrowed_memory_waits_for_another_device_though_its_own_has_broken() -> gpu_copy::Result<()> {
+    let sim = quick().devices(2).build();
+    let devices = Device::list(sim.clone(), (0, 0))?;
+    let (home, far) = (devices[0].stream()?, devices[1].stream()?);
+    let (source, mut mine) = (upload(&*Heap::new(&devices[1])?, &[7u8; 64], &far)?, [0; 64]);
+    let (hold, waits) = (sim.hold(1, far.raw()), sim.calls_to("stream_synchronize"));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while sim.calls_to("stream_synchronize") == waits {
+                thread::yield_now();
+            }
+            sim.poison(0, gpu_sim::Status::ILLEGAL_ADDRESS);
+            thread::sleep(Duration::from_millis(50));
+            drop(hold);
+        });
+        assert!(with_pinned(&mut mine, &home, |mut view| copy(&source, &mut view, &far)).is_err());
+        assert_eq!(mine, [7; 64]);
+    });
+    Ok(())
 }
