@@ -131,7 +131,7 @@ impl<'a> Builder<'a> {
     }
 
     /// How long a synchronize waits for a [`Hold`](crate::Hold) to be dropped before it is
-    /// reported as a deadlock and fails. The default is 10 seconds.
+    /// reported as a deadlock and breaks the context. The default is 10 seconds.
     pub fn patience(mut self, time: Duration) -> Self {
         self.options.patience = time;
         self

@@ -153,6 +153,9 @@ impl Engine {
                 if waited >= patience {
                     let summary = format!("{stream} is still held after {patience:?}");
                     state.report(ReportKind::Deadlock, summary);
+                    // As on CUDA. The caller takes the work for over, and may free what it uses.
+                    device.inspect(|&device| state.poison(device, Status::LAUNCH_TIMEOUT));
+                    self.advance(&mut state);
                     return Err(Status::LAUNCH_TIMEOUT);
                 }
                 timeout = timeout.min(patience - waited);

@@ -1,6 +1,7 @@
 //! A failing driver gives an error, and no panic, hang, race or leak.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use gpu_copy::{Copier, Device, Heap, Part, Result, Rows, enable_peer_access, pin, with_pinned};
 use gpu_sim::{ReportKind, Status};
@@ -116,4 +117,16 @@ fn a_context_that_breaks_during_a_copy_gives_its_error() {
         assert!(gpu_copy::to_vec(&buffer, stream).is_err());
         Ok(())
     });
+}
+
+#[test]
+fn a_download_that_outlasts_the_simulators_patience_never_arrives() -> Result<()> {
+    let sim = quick().patience(Duration::from_millis(5)).build();
+    let device = Device::with_driver(sim.clone(), 0)?;
+    let (stream, mut mine) = (device.stream()?, [0; 64]);
+    let source = gpu_copy::upload(&*Heap::new(&device)?, &[7u8; 64], &stream)?;
+    let _hold = sim.hold(0, stream.raw());
+    assert!(gpu_copy::copy(&source, &mut mine, &stream).is_err());
+    assert_eq!((sim.finish()[0].kind(), mine), (ReportKind::Deadlock, [0; 64]));
+    Ok(())
 }
