@@ -180,3 +180,15 @@ fn a_long_lived_buffer_lets_go_of_finished_readers_only() {
         Ok(())
     });
 }
+
+#[test]
+fn fresh_pinned_memory_on_the_simulator_holds_nothing_of_the_hosts() {
+    Rig::on_sim(Sim::builder().checker(false), |rig| {
+        let ([stream], memory) = (rig.streams(), Direct::pinned(rig.device())?);
+        let mut used = std::hint::black_box(vec![vec![0x5Au8; 120_000]; 8]);
+        // The last stays, so that the system does not get the others back.
+        used.drain(..7);
+        assert!(!memory.alloc::<u8>(100_000, &stream)?.as_slice()?.contains(&0x5A));
+        Ok(())
+    });
+}

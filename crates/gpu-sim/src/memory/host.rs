@@ -1,6 +1,6 @@
 //! Real host memory, for pinned and managed allocations.
 
-use std::alloc::{Layout, alloc, dealloc};
+use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ptr::NonNull;
 
 use super::contents::UNWRITTEN;
@@ -44,7 +44,8 @@ impl HostMemory {
     }
 }
 
-/// `layout` is not empty. Null means that there is no memory.
+/// `layout` is not empty. The bytes are zeros, since safe code may read them before it writes.
+/// Null means that there is no memory.
 fn obtain(layout: Layout) -> *mut u8 {
     #[cfg(unix)]
     if layout.size() >= MAPPED_FROM {
@@ -56,7 +57,7 @@ fn obtain(layout: Layout) -> *mut u8 {
         return if pointer == libc::MAP_FAILED { null.cast() } else { pointer.cast() };
     }
     // SAFETY: the size is not 0.
-    unsafe { alloc(layout) }
+    unsafe { alloc_zeroed(layout) }
 }
 
 impl Drop for HostMemory {
