@@ -99,7 +99,11 @@ impl Shared {
             return;
         }
         // A free may wait for a stream that only the watchdog can release.
-        let freeing = thread::Builder::new().name("gpu-nccl-free".into()).spawn(move || drop(due));
+        let device = device.clone();
+        let freeing = thread::Builder::new().name("gpu-nccl-free".into()).spawn(move || {
+            warn(device.relax_thread().map_err(Error::from));
+            drop(due);
+        });
         let mut log = self.log();
         log.freeing.retain(|thread| !thread.is_finished());
         log.freeing.extend(freeing);

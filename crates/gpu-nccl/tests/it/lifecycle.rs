@@ -116,8 +116,11 @@ fn a_registered_buffer_outlives_the_operations_queued_before_its_drop() {
         let polls = sim.calls_to("comm_poll");
         until(|| sim.calls_to("comm_poll") > polls + 2);
         assert_eq!(sim.calls_to("comm_deregister"), 0);
+        let relaxed = sim.calls_to("relax_thread");
         drop(held);
         until(|| sim.calls_to("comm_deregister") == 1);
+        // The thread that frees it must not spoil another library's capture.
+        until(|| sim.calls_to("relax_thread") > relaxed);
         Ok(())
     });
 }
