@@ -9,7 +9,7 @@ use gpu_sys::{HostFunction, Status};
 
 use crate::check::Clock;
 use crate::engine::{Engine, Locked};
-use crate::memory::Extent;
+use crate::memory::{Extent, UNWRITTEN};
 use crate::queue::StreamId;
 use crate::site::Site;
 use crate::state::State;
@@ -98,6 +98,12 @@ impl Engine {
         match action {
             Action::Copy if valid => {
                 extents.chunks(2).for_each(|pair| state.memory.contents.copy(&pair[0], &pair[1]));
+            }
+            // The program will take a pageable destination for initialised.
+            Action::Copy if verdict == Verdict::Skip && state.health(stream.device).is_ok() => {
+                let pageable = |to: &&Extent| to.access.writes && to.regions().next().is_none();
+                let targets = extents.iter().filter(pageable);
+                targets.for_each(|to| state.memory.contents.fill(to, UNWRITTEN));
             }
             Action::Pattern(word) if valid => {
                 let bytes = extents[0].access.bytes as usize;

@@ -130,3 +130,14 @@ fn a_download_that_outlasts_the_simulators_patience_never_arrives() -> Result<()
     assert_eq!((sim.finish()[0].kind(), mine), (ReportKind::Deadlock, [0; 64]));
     Ok(())
 }
+
+#[test]
+fn a_download_that_the_simulator_skips_leaves_no_byte_uninitialised() -> Result<()> {
+    let device = Device::with_driver(quick().build(), 0)?;
+    let stream = device.stream()?;
+    let source = Heap::new(&device)?.zeroed::<u8>(900, &stream)?;
+    let (address, bytes) = (source.address(), source.bytes());
+    device.annotate(|| gpu_core::sys::Annotation::Retired { address, bytes });
+    assert_eq!(gpu_copy::to_vec(&source, &stream)?, [0xCD; 900]);
+    Ok(())
+}

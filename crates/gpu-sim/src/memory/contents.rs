@@ -10,7 +10,7 @@ use super::{Extent, on_host};
 use crate::range_map::{RangeMap, Span};
 
 /// What fresh memory reads as. Zeros would hide a missing initialisation.
-pub(super) const UNWRITTEN: u8 = 0xCD;
+pub(crate) const UNWRITTEN: u8 = 0xCD;
 
 /// The longest run of data, which bounds what a small remnant of one keeps alive.
 const LONGEST_RUN: usize = 64 << 10;

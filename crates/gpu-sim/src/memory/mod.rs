@@ -20,6 +20,7 @@ use crate::range_map::Span;
 use crate::site::Site;
 use crate::state::{Outcome, require};
 use contents::Contents;
+pub(crate) use contents::UNWRITTEN;
 use host::HostMemory;
 pub(crate) use translate::{Extent, Reach};
 
