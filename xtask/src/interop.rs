@@ -36,7 +36,7 @@ pub(crate) enum Group {
     Cudarc,
     /// The current cubecl-cuda
     Cubecl,
-    /// The current candle-core, alone and with cubecl-cuda, and the example. It needs nvcc
+    /// The current candle-core, and the example. It needs nvcc
     Candle,
 }
 
@@ -76,7 +76,8 @@ fn cases(group: Group) -> Vec<String> {
     match group {
         Group::Cudarc => CHOICES.iter().map(cudarc).collect(),
         Group::Cubecl => vec![CUBECL.into()],
-        Group::Candle => vec![CANDLE.into(), format!("{CANDLE}\n{CUBECL}")],
+        // Not with CubeCL, which calls what cudarc lacks under candle's `dynamic-linking`.
+        Group::Candle => vec![CANDLE.into()],
     }
 }
 

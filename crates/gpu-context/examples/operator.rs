@@ -50,7 +50,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 /// The simulator runs no device code, so it is told what the kernel does.
 fn simulated() -> Result<Device, gpu_context::CoreError> {
     let sim = Sim::new();
-    sim.define_kernel("axpy", |launch| {
+    let plan = |launch: &gpu_sim::Launch<'_>| {
         let (a, bytes) = (u32::from_ne_bytes(launch.parameter(1)), 4 * LEN);
         let [out, x, y] = [0, 2, 3].map(|index| launch.address(index));
         let accesses = [Access::write(out, bytes), Access::read(x, bytes), Access::read(y, bytes)];
@@ -62,6 +62,8 @@ fn simulated() -> Result<Device, gpu_context::CoreError> {
                 words(1).zip(words(2)).flat_map(|(x, y)| (a * x + y).to_ne_bytes()).collect();
             kernel.bytes_mut(0).copy_from_slice(&sums);
         })
-    });
+    };
+    // SAFETY: the plan touches what the real kernel does.
+    unsafe { sim.define_kernel("axpy", plan) };
     Device::with_driver(sim, 0)
 }

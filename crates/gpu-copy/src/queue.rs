@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use gpu_core::internal::insist;
 use gpu_core::sys::Address;
 use gpu_core::{Capture, Device, Stream};
 
@@ -87,10 +88,5 @@ impl<'a> Queue<'a> {
 
 /// Blocks until nothing queued on `stream` can touch memory any more, even if it reports a failure.
 pub(crate) fn settle(stream: &Stream) -> Result<()> {
-    let (first, device) = (stream.synchronize(), stream.device());
-    if first.is_err() && stream.synchronize().is_err() {
-        // Even at the price of a capture. If this fails too, the context is broken and at rest.
-        let _ = device.driver().map(|driver| driver.synchronize(device.ordinal()));
-    }
-    Ok(first?)
+    Ok(stream.synchronize().inspect_err(|_| _ = insist(|| stream.synchronize()))?)
 }

@@ -22,10 +22,17 @@ pub fn or_leak(what: &str, attempt: impl FnMut() -> Result<()>) -> bool {
     twice(attempt).inspect_err(|error| tracing::warn!(%error, "leaking {what}")).is_ok()
 }
 
+/// Repeats a wait on which the safety of borrowed memory rests. One that fails every time has met a
+/// broken context, which runs nothing more and says so at once.
+pub fn insist<E>(mut wait: impl FnMut() -> Result<(), E>) -> Result<(), E> {
+    const TRIES: usize = 64;
+    (1..TRIES).fold(wait(), |outcome, _| outcome.or_else(|_| wait()))
+}
+
 /// The last resort for memory that must go back now, and that any device of `device`'s driver may be
-/// using. A device that fails this too is broken, and at rest.
+/// using.
 pub fn synchronize_every_device(device: &Device) {
     if let Ok(driver) = device.driver() {
-        (0..driver.device_count()).for_each(|ordinal| _ = driver.synchronize(ordinal));
+        (0..driver.device_count()).for_each(|ordinal| _ = insist(|| driver.synchronize(ordinal)));
     }
 }

@@ -226,14 +226,21 @@ impl Sim {
     /// ```
     /// use gpu_sim::{Access, Plan, Sim};
     ///
-    /// Sim::new().define_kernel("invert", |launch| {
+    /// fn invert(launch: &gpu_sim::Launch<'_>) -> Plan {
     ///     let bytes = u32::from_ne_bytes(launch.parameter(1)) as usize;
     ///     Plan::new([Access::read_write(launch.address(0), bytes)], |kernel| {
     ///         kernel.bytes_mut(0).iter_mut().for_each(|byte| *byte = !*byte);
     ///     })
-    /// });
+    /// }
+    /// // SAFETY: it touches only what its parameters name.
+    /// unsafe { Sim::new().define_kernel("invert", invert) };
     /// ```
-    pub fn define_kernel(
+    ///
+    /// # Safety
+    ///
+    /// As for [`launch`](Self::launch), at every launch. A plan meets that if it keeps to the memory
+    /// that the real kernel would use.
+    pub unsafe fn define_kernel(
         &self,
         name: &str,
         plan: impl Fn(&Launch<'_>) -> Plan + Send + Sync + 'static,

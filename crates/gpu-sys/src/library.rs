@@ -17,9 +17,9 @@ pub struct LibrarySpec {
     /// What people call it.
     pub name: &'static str,
     /// The environment variable that names its file.
-    pub variable: &'static str,
-    /// Its file names, best first.
-    pub files: &'static [&'static str],
+    variable: &'static str,
+    /// Its file names, best first. They are private, since opening a library runs its code.
+    files: &'static [&'static str],
     /// What to install to get it.
     pub install: &'static str,
 }

@@ -83,7 +83,8 @@ macro_rules! readable {
                 self.span().storage.device()
             }
 
-            /// Whether the memory is another library's, which peer access does not cover.
+            /// Whether it came through `from_raw`, so that peer access may not cover it.
+            #[doc(hidden)]
             pub fn is_borrowed(&self) -> bool {
                 self.span().storage.is_borrowed()
             }

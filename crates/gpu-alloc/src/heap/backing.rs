@@ -1,12 +1,11 @@
 //! Where a heap's memory comes from.
 
-use gpu_core::{Limit, Result};
+use gpu_core::Limit;
 
 use super::HeapStatistics;
 use super::pages::Pages;
 use super::slabs::Slabs;
 use super::windows::Windows;
-use crate::placement::Arena;
 
 #[allow(clippy::large_enum_variant, reason = "there is one for each heap")]
 pub(super) enum Backing {
@@ -36,14 +35,6 @@ impl Backing {
         match self {
             Self::Pages(pages) => Some(&mut pages.windows),
             Self::Slabs(_) => None,
-        }
-    }
-
-    /// Gives back pages or slabs that lie wholly in `spare`, until `bytes` have gone.
-    pub(super) fn release(&mut self, spare: &mut Arena, bytes: u64) -> Result<()> {
-        match self {
-            Self::Pages(pages) => pages.release(spare, bytes),
-            Self::Slabs(slabs) => slabs.release(spare, bytes),
         }
     }
 

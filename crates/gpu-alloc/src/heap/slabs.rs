@@ -104,29 +104,39 @@ impl Slabs {
         Extent { start, len, region: self.slabs.insert(block) as u32 }
     }
 
-    pub(super) fn release(&mut self, spare: &mut Arena, bytes: u64) -> Result<()> {
+    /// Takes out the largest slab that lies wholly in `spare`, and gives the call that returns it to
+    /// the upstream. Make that with the depot unlocked, and tell [`released`](Self::released).
+    pub(super) fn release(
+        &mut self,
+        spare: &mut Arena,
+    ) -> Result<Option<impl FnOnce() -> Result<u64, Rejected> + use<>>> {
         let is_whole =
             |extent: &Extent| self.slabs[extent.region as usize].bytes() as u64 == extent.len;
-        let mut whole: Vec<_> =
-            spare.free_nodes(0).filter(|(extent, _)| is_whole(extent)).collect();
-        whole.sort_unstable_by_key(|(extent, _)| extent.len);
-        let goal = self.held.saturating_sub(bytes);
-        while let Some((extent, node)) = whole.pop().filter(|_| self.held > goal) {
-            let stream = match &self.stream {
-                Some(stream) => stream,
-                None => self.stream.insert(self.upstream.device().stream()?),
-            };
-            spare.detach_front(node, extent.len);
-            let slab = self.slabs.remove(extent.region as usize);
-            // SAFETY: all of the slab is spare, so all work on it has run.
-            let freed = unsafe { self.upstream.deallocate(slab, stream) };
-            if let Err(Rejected { block, error }) = freed {
-                spare.insert(Extent { region: self.slabs.insert(block) as u32, ..extent });
-                return Err(error);
-            }
-            self.held -= extent.len;
-        }
-        Ok(())
+        let whole = spare.free_nodes(0).filter(|(extent, _)| is_whole(extent));
+        let Some((extent, node)) = whole.max_by_key(|(extent, _)| extent.len) else {
+            return Ok(None);
+        };
+        let stream = match &self.stream {
+            Some(stream) => stream.clone(),
+            None => self.stream.insert(self.upstream.device().stream()?).clone(),
+        };
+        spare.detach_front(node, extent.len);
+        let (slab, upstream) = (self.slabs.remove(extent.region as usize), self.upstream());
+        // SAFETY: all of the slab was spare, so all work on it has run.
+        Ok(Some(move || unsafe { upstream.deallocate(slab, &stream) }.map(|()| extent.len)))
+    }
+
+    /// Counts a slab as gone and gives its size, or takes it back.
+    pub(super) fn released(
+        &mut self,
+        spare: &mut Arena,
+        outcome: Result<u64, Rejected>,
+    ) -> Result<u64> {
+        outcome.inspect(|len| self.held -= len).map_err(|Rejected { block, error }| {
+            let (start, len) = (block.address(), block.bytes() as u64);
+            spare.insert(Extent { start, len, region: self.slabs.insert(block) as u32 });
+            error
+        })
     }
 
     pub(super) fn upstream(&self) -> Arc<dyn Allocator> {

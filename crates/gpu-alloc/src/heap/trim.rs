@@ -5,7 +5,9 @@ use gpu_core::Result;
 use super::backing::Backing;
 use super::batch::Behind;
 use super::shared::Shared;
+use super::slabs::Slabs;
 use super::sweep::Sweep;
+use crate::placement::Arena;
 
 /// Which streams a trim blocks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,11 +38,29 @@ impl Shared {
         depot.collect()?;
         depot.mark(&self.lanes, false)?;
         depot.peak_need = 0;
-        depot.backing.release(&mut depot.spare, bytes)?;
-        let Backing::Slabs(slabs) = &depot.backing else { return Ok(()) };
-        let upstream = slabs.upstream();
+        let upstream = match &mut depot.backing {
+            Backing::Pages(pages) => return pages.release(&mut depot.spare, bytes),
+            Backing::Slabs(slabs) => slabs.upstream(),
+        };
         drop(guard);
+        // The upstream may drop a borrowed stream, and with its owner a buffer of this heap.
+        let mut gone = 0;
+        while gone < bytes
+            && let Some(free) = self.with_slabs(Slabs::release)?.flatten()
+        {
+            let outcome = free();
+            gone += self.with_slabs(|slabs, spare| slabs.released(spare, outcome))?.unwrap_or(0);
+        }
         // A heap that is going leaves its upstream's caches to their other users.
         if wait == Wait::ForAll { Ok(()) } else { upstream.release(bytes as usize) }
+    }
+
+    fn with_slabs<T>(
+        &self,
+        work: impl FnOnce(&mut Slabs, &mut Arena) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let depot = &mut *self.lock_depot()?;
+        let Backing::Slabs(slabs) = &mut depot.backing else { return Ok(None) };
+        work(slabs, &mut depot.spare).map(Some)
     }
 }

@@ -76,3 +76,22 @@ fn a_borrowed_streams_owner_may_hold_buffers() {
     without_deadlock(|rig| scenario(rig, &*Heap::new(rig.device())?));
     without_deadlock(|rig| scenario(rig, &Buffered::new(&*Direct::device(rig.device())?)));
 }
+
+#[test]
+fn a_trim_may_make_the_upstream_drop_a_buffer_of_the_heap() {
+    without_deadlock(|rig| {
+        let [theirs, home, other] = rig.streams();
+        let cache = Buffered::with_cap(&*Direct::device(rig.device())?, 8 * MIB);
+        let heap = Heap::over(&cache);
+        let mut held = heap.zeroed::<u8>(64, &home)?;
+        held.fill_bytes(1, &other)?;
+        heap.zeroed::<u8>(6 * MIB, &home)?;
+        // SAFETY: the owner holds the stream.
+        let borrowed = unsafe { Stream::from_raw(rig.device(), theirs.raw(), (held, theirs)) };
+        cache.zeroed::<u8>(7 * MIB, &borrowed)?;
+        drop(borrowed);
+        heap.trim()?;
+        assert_eq!(heap.usage()?.live, 0);
+        Ok(())
+    });
+}

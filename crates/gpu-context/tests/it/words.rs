@@ -13,7 +13,7 @@ pub(crate) fn expected(a: u32, x: &[u32], y: &[u32]) -> Vec<u32> {
 }
 
 pub(crate) fn define(sim: &Sim) {
-    sim.define_kernel("axpy", |launch| {
+    let plan = |launch: &gpu_sim::Launch<'_>| {
         let a = u32::from_ne_bytes(launch.parameter(1));
         let bytes = 4 * usize::from_ne_bytes(launch.parameter(4));
         let [out, x, y] = [0, 2, 3].map(|index| launch.address(index));
@@ -22,7 +22,9 @@ pub(crate) fn define(sim: &Sim) {
             let sums = expected(a, cast_slice(kernel.bytes(1)), cast_slice(kernel.bytes(2)));
             cast_slice_mut(kernel.bytes_mut(0)).copy_from_slice(&sums);
         })
-    });
+    };
+    // SAFETY: the plan touches what the real kernel does.
+    unsafe { sim.define_kernel("axpy", plan) };
 }
 
 #[derive(Clone)]

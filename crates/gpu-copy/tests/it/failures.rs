@@ -82,6 +82,22 @@ fn each_two_driver_calls_in_a_row_fail() {
 }
 
 #[test]
+fn a_slice_is_at_rest_on_return_though_many_waits_fail() {
+    for first in 0..8 {
+        Rig::on_sim(quick().schedule(Schedule::Manual), |rig| {
+            let (World { stream, memory, .. }, sim) = (&World::new(rig)?, rig.sim().unwrap());
+            let (buffer, mut mine) = (gpu_copy::upload(memory, &[7u8; 64], stream)?, [0; 64]);
+            (first..first + 9).for_each(|nth| sim.fail_call(nth, Status::UNKNOWN));
+            let _ = gpu_copy::copy(&buffer, &mut mine, stream);
+            let returned = mine;
+            (0..20).for_each(|_| _ = stream.synchronize());
+            assert_eq!(*std::hint::black_box(&mine), returned, "from call {first}");
+            Ok(())
+        });
+    }
+}
+
+#[test]
 fn the_copier_works_again_after_a_failed_enqueue() {
     Rig::on_sim(quick().schedule(Schedule::Manual), |rig| {
         let (World { stream, memory, .. }, copier, sim) =

@@ -126,7 +126,7 @@ pub(crate) fn assert_same(found: &[u8], expected: &[u8], case: impl std::fmt::De
 
 /// The table is one of the accesses, so the checker sees it being reused too early.
 pub(crate) fn define_gather(sim: &Sim) {
-    sim.define_kernel("gpu_copy_gather", |launch| {
+    let plan = |launch: &gpu_sim::Launch<'_>| {
         let (table, count) = (launch.address(0), u32::from_ne_bytes(launch.parameter(1)) as usize);
         let (grid, block) = (launch.shape().grid[0] as usize, launch.shape().block[0] as usize);
         assert!(block.is_multiple_of(32) && grid * block / 32 >= count, "a move has no warp");
@@ -141,5 +141,7 @@ pub(crate) fn define_gather(sim: &Sim) {
                 kernel.bytes_mut(2 * row + 1).copy_from_slice(&bytes);
             }
         })
-    });
+    };
+    // SAFETY: the plan touches what the real kernel does.
+    unsafe { sim.define_kernel("gpu_copy_gather", plan) };
 }

@@ -31,13 +31,15 @@ const PTX: &str = "
 }";
 
 pub(super) fn define(sim: &Sim) {
-    sim.define_kernel("stamp", |launch| {
+    let plan = |launch: &gpu_sim::Launch<'_>| {
         let (shape, value) = (launch.shape(), launch.parameter::<4>(1));
         let bytes = 4 * (shape.grid[0] * shape.block[0]) as usize;
         Plan::new([Access::write(launch.address(0), bytes)], move |kernel| {
             kernel.bytes_mut(0).chunks_mut(4).for_each(|word| word.copy_from_slice(&value));
         })
-    });
+    };
+    // SAFETY: the plan touches what the real kernel does.
+    unsafe { sim.define_kernel("stamp", plan) };
 }
 
 fn module(rig: &Rig) -> RawModule {
