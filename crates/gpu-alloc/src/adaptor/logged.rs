@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
-use gpu_core::sys::{Address, fork};
+use gpu_core::sys::{Address, RawStream, fork};
 use gpu_core::{Error, Result, Stream};
 
 use super::{Adaptor, Policy};
@@ -35,7 +35,8 @@ impl<K: Kind> Memory<K> {
             Ok(BufWriter::new(file))
         };
         let file = create().map_err(|error| Error::io(path, error))?;
-        let writer = Writer { path: path.to_owned(), file: Ok(file) };
+        let writer =
+            Writer { path: path.to_owned(), file: Ok(file), freeing: Vec::new(), frees: 0 };
         let (memory, adaptor) = self.adapt(Log(Mutex::new(writer)));
         Ok(Logged { memory, adaptor })
     }
@@ -54,6 +55,16 @@ struct Log(Mutex<Writer>);
 struct Writer {
     path: PathBuf,
     file: Result<BufWriter<File>>,
+    /// The frees that the upstream is at, which it may be without the lock.
+    freeing: Vec<Free>,
+    frees: u64,
+}
+
+struct Free {
+    number: u64,
+    address: Address,
+    bytes: usize,
+    stream: RawStream,
 }
 
 impl Writer {
@@ -65,7 +76,17 @@ impl Writer {
         }
     }
 
-    fn row(&mut self, action: &str, address: Option<Address>, bytes: usize, stream: &Stream) {
+    /// Ends the frees under way that are `over`, and logs them if they `succeeded`.
+    fn end_frees(&mut self, over: impl Fn(&Free) -> bool, succeeded: bool) {
+        while let Some(position) = self.freeing.iter().position(&over) {
+            let Free { address, bytes, stream, .. } = self.freeing.swap_remove(position);
+            if succeeded {
+                self.row("free", Some(address), bytes, stream);
+            }
+        }
+    }
+
+    fn row(&mut self, action: &str, address: Option<Address>, bytes: usize, stream: RawStream) {
         static THREADS: AtomicU64 = AtomicU64::new(1);
         thread_local!(static THREAD: u64 = THREADS.fetch_add(1, Ordering::Relaxed));
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
@@ -78,7 +99,7 @@ impl Writer {
                 Some(address) => write!(file, "{address:#x}")?,
                 None => file.write_all(b"(nil)")?,
             }
-            writeln!(file, ",{bytes},{:#x}", stream.raw().0)
+            writeln!(file, ",{bytes},{:#x}", stream.0)
         });
     }
 }
@@ -101,9 +122,18 @@ impl Policy for Log {
         let result = upstream.allocate(request, stream);
         let mut writer = self.0.lock()?;
         match &result {
-            Ok(block) => writer.row("allocate", Some(block.address()), block.bytes(), stream),
+            Ok(block) => {
+                // Another thread's free that has given this memory up must come first.
+                let (start, end) = (block.address(), block.address() + block.bytes() as Address);
+                let reused = |free: &Free| {
+                    free.address < end.max(start + 1)
+                        && start < free.address + free.bytes.max(1) as Address
+                };
+                writer.end_frees(reused, true);
+                writer.row("allocate", Some(start), block.bytes(), stream.raw());
+            }
             Err(_) => {
-                writer.row("allocate failure", None, request.bytes(), stream);
+                writer.row("allocate failure", None, request.bytes(), stream.raw());
                 // The program may be about to end, and this is the part that its author wants.
                 writer.write(Write::flush);
             }
@@ -117,15 +147,20 @@ impl Policy for Log {
         block: Block,
         stream: &Stream,
     ) -> Result<(), Rejected> {
-        // Held throughout, or another thread could log its reuse of the address before this free.
         let mut writer = match self.0.lock() {
             Ok(writer) => writer,
             Err(error) => return Err(Rejected { block, error }),
         };
-        let (address, bytes) = (block.address(), block.bytes());
-        upstream(block)?;
-        writer.row("free", Some(address), bytes, stream);
-        Ok(())
+        writer.frees += 1;
+        let (number, address, bytes) = (writer.frees, block.address(), block.bytes());
+        writer.freeing.push(Free { number, address, bytes, stream: stream.raw() });
+        // The upstream may block, or drop a borrowed stream whose owner frees through this log.
+        drop(writer);
+        let outcome = upstream(block);
+        if let Ok(mut writer) = self.0.lock() {
+            writer.end_frees(|free| free.number == number, outcome.is_ok());
+        }
+        outcome
     }
 }
 
@@ -133,7 +168,12 @@ impl Drop for Log {
     fn drop(&mut self) {
         if fork::is_child() {
             // The buffered rows are the parent's to write.
-            let none = Writer { path: PathBuf::new(), file: Err(Error::Forked) };
+            let none = Writer {
+                path: PathBuf::new(),
+                file: Err(Error::Forked),
+                freeing: Vec::new(),
+                frees: 0,
+            };
             std::mem::forget(std::mem::replace(&mut self.0, Mutex::new(none)));
         } else {
             // A failure has been logged by now, and there is nobody to return it to.

@@ -94,3 +94,24 @@ on_both! {
         assert!(leak.to_string().starts_with("2.00 KiB at 0x") && leak.site.file() == file!());
     }
 }
+
+#[test]
+fn a_log_of_threads_never_reuses_an_address_before_its_free() {
+    gpu_testkit::Rig::on_sim(gpu_testkit::Sim::builder().call_sites(false), |rig| {
+        let ([stream], file) = (rig.streams(), tempfile::NamedTempFile::new()?);
+        let logged = Heap::new(rig.device())?.logged(file.path())?;
+        let churn = || (0..2000).for_each(|_| drop(logged.alloc::<u8>(256, &stream).unwrap()));
+        std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(churn)));
+        logged.flush()?;
+        let (text, mut live) =
+            (std::fs::read_to_string(file.path())?, std::collections::HashSet::new());
+        for row in text.lines().skip(1).map(|line| Vec::from_iter(line.split(','))) {
+            assert!(
+                if row[2] == "free" { live.remove(row[3]) } else { live.insert(row[3]) },
+                "{row:?}"
+            );
+        }
+        assert_eq!((live.len(), text.lines().count()), (0, 16_001));
+        Ok(())
+    });
+}

@@ -95,3 +95,20 @@ fn a_trim_may_make_the_upstream_drop_a_buffer_of_the_heap() {
         Ok(())
     });
 }
+
+#[test]
+fn a_logged_free_may_make_the_upstream_drop_a_logged_buffer() {
+    without_deadlock(|rig| {
+        let ([theirs, home], file) = (rig.streams(), tempfile::NamedTempFile::new()?);
+        let cache = Buffered::with_cap(&*Direct::device(rig.device())?, 8 * MIB);
+        let logged = cache.logged(file.path())?;
+        let (held, last) = (logged.zeroed::<u8>(64, &home)?, logged.zeroed::<u8>(6 * MIB, &home)?);
+        // SAFETY: the owner holds the stream.
+        let borrowed = unsafe { Stream::from_raw(rig.device(), theirs.raw(), (held, theirs)) };
+        cache.zeroed::<u8>(7 * MIB, &borrowed)?;
+        drop((borrowed, last));
+        logged.flush()?;
+        assert_eq!(std::fs::read_to_string(file.path())?.matches(",free,").count(), 2);
+        Ok(())
+    });
+}
