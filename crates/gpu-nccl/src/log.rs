@@ -7,6 +7,7 @@ use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::Instant;
 
+use gpu_core::Stream;
 use gpu_event::Event;
 
 use crate::registered::Retired;
@@ -14,6 +15,8 @@ use crate::{Error, Failure, Operation, OperationKind, OperationState, Result};
 
 /// How many finished operations are kept, and how many unfinished ones a dump shows.
 const KEPT: usize = 128;
+/// The most tickets that are kept for reuse, with their events.
+const SPARE: usize = 256;
 
 /// The fate of one operation, or of all in one replay.
 #[derive(Debug, Default)]
@@ -25,6 +28,12 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
+    /// Marks the end of the work, which `stream` has just been given.
+    #[inline]
+    pub(crate) fn mark(&self, mut event: Event, stream: &Stream) -> gpu_core::Result<()> {
+        event.record(stream).map(|()| _ = self.event.set(event))
+    }
+
     pub(crate) fn is_complete(&self) -> bool {
         self.complete.load(Ordering::Acquire)
     }
@@ -51,6 +60,8 @@ pub(crate) struct Log {
     /// Replays that found it open and are not in `pending` yet. A shutdown waits for them.
     pub(crate) replaying: usize,
     finished: VecDeque<Operation>,
+    /// Tickets of finished operations, which their work may still hold.
+    spare: Vec<Arc<Ticket>>,
     /// How many operations have left `pending`.
     pub(crate) passed: u64,
     pub(crate) collectives: u64,
@@ -72,6 +83,7 @@ impl Log {
             capturing: None,
             replaying: 0,
             finished: VecDeque::with_capacity(KEPT),
+            spare: Vec::new(),
             passed: 0,
             collectives: 0,
             sent: vec![0; size as usize],
@@ -82,16 +94,31 @@ impl Log {
         }
     }
 
+    #[inline]
     pub(crate) fn expect_sound(&self) -> Result<()> {
         self.failure.as_ref().map_or(Ok(()), |failure| Err(Error::Failed(failure.clone())))
     }
 
+    #[inline]
     pub(crate) fn expect_open(&self) -> Result<()> {
         self.expect_sound()?;
         if self.stage == Stage::Open { Ok(()) } else { Err(Error::Closed) }
     }
 
+    /// A blank ticket, and an event for it. The latest are reused, being likeliest to be in the cache.
+    #[inline]
+    pub(crate) fn ticket(&mut self) -> (Arc<Ticket>, Event) {
+        for index in (0..self.spare.len()).rev().take(4) {
+            if let Some(ticket) = Arc::get_mut(&mut self.spare[index]) {
+                let event = std::mem::take(ticket).event.into_inner();
+                return (self.spare.swap_remove(index), event.unwrap_or_default());
+            }
+        }
+        Default::default()
+    }
+
     /// Numbers an operation, and puts it under watch.
+    #[inline]
     pub(crate) fn push(&mut self, mut operation: Operation, ticket: Arc<Ticket>) {
         let counter = match (operation.kind, operation.peer) {
             (OperationKind::Send, Some(peer)) => &mut self.sent[peer as usize],
@@ -114,9 +141,13 @@ impl Log {
             if self.finished.len() == KEPT {
                 self.finished.pop_front();
             }
-            let done = self.pending.pop_front();
-            self.finished
-                .extend(done.map(|(o, _)| Operation { state: OperationState::Complete, ..o }));
+            let Some((operation, ticket)) = self.pending.pop_front() else { break };
+            self.finished.push_back(Operation { state: OperationState::Complete, ..operation });
+            // A replay's operations share one.
+            let is_last = self.pending.front().is_none_or(|next| !Arc::ptr_eq(&next.1, &ticket));
+            if is_last && self.spare.len() < SPARE {
+                self.spare.push(ticket);
+            }
             self.passed += 1;
         }
         Ok(())

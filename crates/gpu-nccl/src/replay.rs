@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex};
 use gpu_core::Stream;
 use gpu_core::internal::Attachment;
 
-use crate::log::Ticket;
 use crate::shared::{Shared, lock};
 use crate::{Cause, Communicator, CoreError, Error, Operation, Result};
 
@@ -56,9 +55,9 @@ impl Attachment for Captured {
         launch()?;
         // The replay is queued, so from here on a failure is the communicator's to report.
         for (comm, operations) in &*all {
-            let (shared, ticket) = (comm.shared(), Arc::<Ticket>::default());
-            let mut event = shared.events.get();
-            let recorded = event.record(stream).map(|()| ticket.event.set(event));
+            let shared = comm.shared();
+            let (ticket, event) = shared.log().ticket();
+            let recorded = ticket.mark(event, stream);
             let mut log = shared.log();
             if log.expect_sound().is_ok() {
                 operations.iter().for_each(|each| log.push(each.clone(), ticket.clone()));

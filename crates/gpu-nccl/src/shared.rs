@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use gpu_core::Device;
 use gpu_core::internal::not_forked;
-use gpu_event::EventPool;
 use gpu_sys::nccl::{Collectives, Membership, RawComm};
 
 use crate::log::{Log, Stage, Ticket};
@@ -32,7 +31,6 @@ pub(crate) struct Shared {
     pub(crate) borrowed: bool,
     /// The watchdog owns it, because freeing it may block.
     pub(crate) scratch: Weak<Scratch>,
-    pub(crate) events: EventPool,
     /// Whether any graph has captured an operation.
     pub(crate) captured: AtomicBool,
     /// The right to use `raw`. It is live for a holder who then finds the log open, because the
@@ -54,6 +52,7 @@ pub(crate) fn nccl(device: &Device) -> Result<&dyn Collectives> {
 }
 
 impl Shared {
+    #[inline]
     pub(crate) fn log(&self) -> MutexGuard<'_, Log> {
         lock(&self.log)
     }

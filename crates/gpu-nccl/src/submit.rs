@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use gpu_core::Stream;
 use gpu_core::internal::not_forked;
+use gpu_event::Event;
 use gpu_sys::RawStream;
 use gpu_sys::nccl::{Call, Pattern, Progress};
 
@@ -30,69 +31,103 @@ impl<'a> Item<'a> {
     pub(crate) fn new(comm: &'a Communicator, plan: Plan<'a>, stream: &'a Stream) -> Result<Self> {
         plan.check(comm, stream).map(|()| Self { comm, stream, plan })
     }
+
+    /// Orders the stream for the buffers, and adds the calls.
+    #[inline]
+    fn declare(&mut self, capturing: bool, calls: &mut Few<Call>) -> Result<()> {
+        let stream = self.stream;
+        stream.expect_not_target()?;
+        stream.as_capture().map_or(Ok(()), |capture| capture.expect_open())?;
+        stream.set_may_block();
+        self.plan.declare(self.comm, (stream, handle(stream, capturing)?), calls)
+    }
+
+    /// Logs it before its call, so that the watchdog also times a call that never returns.
+    #[inline]
+    fn watch(&self) -> Result<(Arc<Ticket>, Event)> {
+        let mut log = self.comm.shared().log();
+        log.expect_open()?;
+        let (ticket, event) = log.ticket();
+        log.push(self.plan.operation(), ticket.clone());
+        Ok((ticket, event))
+    }
 }
 
 /// Queues the items as one group. Until the tickets are in the logs, an error changes nothing.
 pub(crate) fn submit(items: &mut [Item<'_>]) -> Result<Work> {
     not_forked()?;
     let Some(first) = items.first() else { return Ok(Work::queued(Few::new())) };
-    let capturing = first.stream.is_capturing()?;
-    items[1..].iter().try_for_each(|item| expect_alike(first, item, capturing))?;
+    match (first.stream.is_capturing()?, items) {
+        (false, [item]) => submit_one(item),
+        (capturing, items) => submit_group(items, capturing),
+    }
+}
+
+/// The usual case, kept short: NCCL's call leaves little of this code in the processor's caches.
+#[inline]
+fn submit_one(item: &mut Item<'_>) -> Result<Work> {
+    let (shared, mut calls, mut in_progress) = (item.comm.shared(), Few::new(), false);
+    item.declare(false, &mut calls)?;
+    expect_own_sends_received(shared, &calls)?;
+    let turn = lock(&shared.turn);
+    let (ticket, event) = item.watch()?;
+    let queued = enqueue(&[shared], &calls, &mut in_progress);
+    match queued.and_then(|()| Ok(ticket.mark(event, item.stream)?)) {
+        Ok(()) => Ok(Work::queued([(shared.clone(), ticket)].into())),
+        Err(error) => Err(give_up(&[shared], turn, in_progress, error)),
+    }
+}
+
+#[inline(never)]
+fn submit_group(items: &mut [Item<'_>], capturing: bool) -> Result<Work> {
+    items[1..].iter().try_for_each(|item| expect_alike(&items[0], item, capturing))?;
 
     // In one order, so that groups which share communicators cannot deadlock on their turns.
-    let mut comms: Few<&Shared> = items.iter().map(|item| &**item.comm.shared()).collect();
+    let mut comms: Vec<&Shared> = items.iter().map(|item| &**item.comm.shared()).collect();
     comms.sort_unstable_by_key(|&shared| std::ptr::from_ref(shared));
     comms.dedup_by(|a, b| std::ptr::eq(*a, *b));
     let mut calls = Few::with_capacity(items.len());
-    for Item { comm, stream, plan } in &mut *items {
-        stream.expect_not_target()?;
-        stream.as_capture().map_or(Ok(()), |capture| capture.expect_open())?;
-        stream.set_may_block();
-        plan.declare(comm, (stream, handle(stream, capturing)?), &mut calls)?;
-    }
+    items.iter_mut().try_for_each(|item| item.declare(capturing, &mut calls))?;
     comms.iter().try_for_each(|shared| expect_own_sends_received(shared, &calls))?;
 
-    let turns: Few<_> = comms.iter().map(|shared| lock(&shared.turn)).collect();
+    let turns: Vec<_> = comms.iter().map(|shared| lock(&shared.turn)).collect();
     comms.iter().try_for_each(|shared| shared.log().expect_open())?;
-    let mut tickets = Few::with_capacity(items.len());
+    let (mut tickets, mut events) = (Few::with_capacity(items.len()), Vec::new());
     let mut in_progress = false;
     let queued = (|| {
-        for Item { comm, stream, plan } in &*items {
-            let (shared, ticket) = (comm.shared(), Arc::<Ticket>::default());
-            if capturing {
+        for item @ Item { comm, stream, plan } in &*items {
+            let shared = comm.shared();
+            let (ticket, event) = if capturing {
                 shared.captured.store(true, SeqCst);
                 replay::attach(comm, stream, plan.operation())?;
                 shared.log().capturing = Some((plan.operation(), Instant::now()));
+                Default::default()
             } else {
-                // Before the call, so that the watchdog also times a call that never returns.
-                let mut log = shared.log();
-                log.expect_open()?;
-                log.push(plan.operation(), ticket.clone());
-            }
+                item.watch()?
+            };
             tickets.push((shared.clone(), ticket));
+            events.push(event);
         }
         enqueue(&comms, &calls, &mut in_progress)?;
-        for (item, (shared, ticket)) in items.iter().zip(&tickets) {
-            let mut event = shared.events.get();
-            event.record(item.stream)?;
-            let _ = ticket.event.set(event);
-        }
-        Ok(())
+        let mut each = items.iter().zip(&tickets).zip(events);
+        Ok(each.try_for_each(|((item, (_, ticket)), event)| ticket.mark(event, item.stream))?)
     })();
     comms.iter().filter(|_| capturing).for_each(|shared| shared.log().capturing = None);
     match queued {
         Ok(()) if capturing => Ok(Work::captured(tickets)),
         Ok(()) => Ok(Work::queued(tickets)),
         Err(error) if tickets.is_empty() => Err(error),
-        Err(error) => {
-            // The ranks are out of step now, and nothing can bring them back.
-            let failures: Vec<_> = comms.iter().map(|s| s.fail(Cause::from(&error))).collect();
-            drop(turns);
-            comms.iter().filter(|_| in_progress).for_each(|shared| outlast_nccl(shared));
-            let own = failures.into_iter().next().filter(|_| !matches!(error, Error::Failed(_)));
-            Err(own.unwrap_or(error))
-        }
+        Err(error) => Err(give_up(&comms, turns, in_progress, error)),
     }
+}
+
+/// The ranks are out of step now, and nothing can bring them back.
+#[cold]
+fn give_up(comms: &[&Shared], turns: impl Sized, in_progress: bool, error: Error) -> Error {
+    let failures: Vec<_> = comms.iter().map(|shared| shared.fail(Cause::from(&error))).collect();
+    drop(turns);
+    comms.iter().filter(|_| in_progress).for_each(|shared| outlast_nccl(shared));
+    failures.into_iter().next().filter(|_| !matches!(error, Error::Failed(_))).unwrap_or(error)
 }
 
 fn expect_alike(first: &Item<'_>, item: &Item<'_>, capturing: bool) -> Result<()> {

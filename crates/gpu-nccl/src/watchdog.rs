@@ -8,7 +8,6 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use gpu_event::EventPool;
 use gpu_sys::nccl::Membership;
 
 use crate::deadline::Deadline;
@@ -90,7 +89,6 @@ impl Watchdog {
             duplicate: handles.guard.is_some(),
             borrowed: handles.owner.is_some(),
             scratch: Arc::downgrade(&scratch),
-            events: EventPool::new(&who.device),
             captured: false.into(),
             turn,
             log: Mutex::new(Log::new(who.place.size)),

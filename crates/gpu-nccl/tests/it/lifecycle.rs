@@ -199,3 +199,17 @@ fn a_replay_beside_a_shutdown_is_refused_or_watched() {
         Ok(())
     });
 }
+
+#[test]
+fn events_are_reused_and_work_that_is_kept_stays_its_own() {
+    on_sim(1, |at| {
+        let (comm, sim) = (at.join()?, at.sim.as_ref().unwrap());
+        let (kept, made) = (comm.barrier(&at.stream)?, sim.calls_to("event_create"));
+        kept.synchronize()?;
+        (0..50).try_for_each(|_| comm.barrier(&at.stream)?.synchronize())?;
+        assert!(sim.calls_to("event_create") - made <= 3);
+        let _held = hold(at);
+        assert!(!comm.barrier(&at.stream)?.is_complete()? && kept.is_complete()?);
+        Ok(())
+    });
+}
