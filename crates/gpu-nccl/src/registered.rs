@@ -8,13 +8,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use gpu_alloc::{AsView, AsViewMut, Buffer, OnDevice, Pod, View, ViewMut};
+use gpu_core::internal::not_forked;
 use gpu_sys::nccl::RawRegistration;
 
 use crate::handles::warn;
 use crate::log::Stage;
 use crate::shared::{Shared, lock, nccl};
 use crate::{Communicator, Error, Result};
-use gpu_core::internal::not_forked;
 
 /// A buffer that is registered with a communicator. It is used as any other.
 ///

@@ -8,6 +8,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use gpu_core::internal::not_forked;
 use gpu_sys::nccl::Membership;
 
 use crate::deadline::Deadline;
@@ -16,7 +17,6 @@ use crate::log::{Log, Stage};
 use crate::scratch::Scratch;
 use crate::shared::{Identity, Shared, nccl};
 use crate::{Cause, Communicator, CoreError, Error, OperationKind, Result};
-use gpu_core::internal::not_forked;
 
 pub(crate) const NAME: &str = "gpu-nccl-watchdog";
 const TICK: Duration = Duration::from_millis(20);

@@ -1,7 +1,7 @@
 //! A lane's blocks by address, for callers that keep nothing else.
 //!
 //! Tickets are small and unique, so each block's entry lies at its ticket and only the chains need
-//! hashing. That takes a third of the instructions of a general table.
+//! hashing.
 
 use gpu_core::sys::{Address, RawStream};
 

@@ -49,8 +49,9 @@ impl CudarcStream {
 
 /// Memory that cudarc may read, from [`CudarcStream::read`]. It goes where a `&CudaSlice` does.
 ///
-/// A call on any other stream is still correct, but blocks the host until it has run. A kernel's
-/// arguments cannot see its stream, so the `unsafe` launch must be on the right one.
+/// A call on any other stream blocks the host until it has run, and fails if that stream is capturing
+/// or a graph uses the buffer. A kernel's arguments cannot see its stream, so the `unsafe` launch
+/// must be on the right one.
 ///
 /// ```compile_fail,E0277
 /// # fn f(stream: &gpu_alloc::CudarcStream, x: gpu_alloc::Buffer<u8>) -> gpu_alloc::Result<()> {

@@ -35,8 +35,8 @@ pub(crate) unsafe fn memcpy(to: Address, from: Address, bytes: usize, store: Sto
     unsafe { from.copy_to_nonoverlapping(to, bytes) }
 }
 
-/// Intel's processors fetch ahead within each page, so reading several by turns is a quarter faster.
-/// On AMD's it is three times slower.
+/// Intel's processors fetch ahead within each page, so reading several by turns makes this copy,
+/// timed alone, a quarter faster. On AMD's it is three times slower.
 #[cfg(target_arch = "x86_64")]
 static IS_INTEL: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
     #[allow(unused_unsafe, reason = "the function is safe in later versions of Rust")]

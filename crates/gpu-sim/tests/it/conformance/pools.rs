@@ -111,6 +111,7 @@ fn a_plain_free_takes_pool_memory(rig: &Rig) -> Outcome {
         let memory = rig.pool_allocate(0, pool, MIB, stream)?;
         rig.stream_synchronize(0, stream)?;
         rig.free(0, MemoryKind::Device, memory)?;
+        assert_eq!(rig.pool_usage(0, pool)?.used, MIB);
         rig.synchronize(0)?;
         assert_eq!(rig.pool_usage(0, pool)?.used, MIB);
     }
