@@ -102,6 +102,7 @@ impl Copier {
         body: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let _span = tracing::debug_span!("copy", name, label = self.label.as_deref()).entered();
+        let _queuing = gpu_core::internal::Queuing::begin();
         body().map_err(|error| error.with_label(self.label.as_ref()))
     }
 

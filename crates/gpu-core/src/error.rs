@@ -82,6 +82,10 @@ pub enum Error {
     BadSetting { message: Box<str> },
     /// A buffer was to be cut into chunks of no elements.
     EmptyChunks,
+    /// A region's memory was used, or allocated from, while the region was asleep.
+    Asleep { region: Arc<str> },
+    /// A region could not sleep, because uses of it had been declared whose work may not be queued yet.
+    RegionInUse { region: Arc<str>, uses: usize },
 }
 
 impl fmt::Display for Error {
@@ -90,6 +94,12 @@ impl fmt::Display for Error {
             Self::Load(error) => error.fmt(f),
             Self::Driver(error) => error.fmt(f),
             Self::EmptyChunks => f.write_str("a buffer cannot be cut into chunks of 0 elements"),
+            Self::Asleep { region } => write!(f, "the region {region:?} is asleep: wake it first"),
+            Self::RegionInUse { region, uses } => write!(
+                f,
+                "the region {region:?} cannot sleep while {uses} uses of its memory are open: let \
+                 each `Access`, batch and copy end first"
+            ),
             Self::OutOfMemory(error) => error.fmt(f),
             Self::Graph(error) => error.fmt(f),
             Self::Attachment(error) => error.fmt(f),

@@ -12,6 +12,7 @@ pub use crate::foreign::{AfterCaptures, RelaxedMode};
 pub use crate::module::unload_module;
 pub use crate::out_of_memory::no_room_if;
 pub use crate::passive::PassiveStream;
+pub use crate::permit::{Permit, Permits, Queuing};
 pub use crate::quiesce::{insist, is_context_lost, synchronize_every_device};
 pub use crate::reclaim::{Cache, Effort, NoReclaim, Reclaim, destroy_pool, trim_pool};
 pub use crate::timeline::{Position, Timeline};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gpu_sys::{DriverError, LaunchShape, RawFunction, Status};
 
 use crate::foreign::OneCheck;
-use crate::internal::Reclaim;
+use crate::internal::{Queuing, Reclaim};
 use crate::{Arguments, Error, Module, Result, Stream};
 
 /// Why device code could not be loaded or launched.
@@ -65,7 +65,7 @@ impl Kernel {
         if shape.grid.contains(&0) {
             return Ok(());
         }
-        let _one_check = OneCheck::of(stream);
+        let (_one_check, _queuing) = (OneCheck::of(stream), Queuing::begin());
         arguments.bind(stream, |parameters| {
             let (driver, device) = (stream.device().driver()?, stream.device().ordinal());
             // SAFETY: kernel and stream are live and of one device, the arguments are ordered for

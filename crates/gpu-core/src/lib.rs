@@ -41,6 +41,7 @@ mod kernel;
 mod module;
 mod out_of_memory;
 mod passive;
+mod permit;
 mod point;
 mod quiesce;
 mod range;

@@ -47,4 +47,19 @@ pub enum Annotation {
         /// Whether it may write as well as read.
         write: bool,
     },
+    /// An allocator is about to replace the page that is mapped at the range, and has waited for all work
+    /// on it. Its blocks stay live. Until `PageReplaced`, the allocator may copy any of its bytes.
+    ReplacingPage {
+        /// The first byte of the mapping.
+        address: Address,
+        /// The length of the mapping.
+        bytes: usize,
+    },
+    /// The live blocks that start in the range lie on whatever is mapped under them now.
+    PageReplaced {
+        /// The first byte of the mapping.
+        address: Address,
+        /// The length of the mapping.
+        bytes: usize,
+    },
 }

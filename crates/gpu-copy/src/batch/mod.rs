@@ -12,6 +12,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 pub(crate) use gather::Gather;
 use gpu_core::Stream;
+use gpu_core::internal::{Permit, Queuing};
 use packed::Packed;
 pub use parts::Part;
 pub(crate) use parts::plan;
@@ -86,6 +87,8 @@ pub struct Batch<'a> {
     ends: PhantomData<&'a mut [u8]>,
     /// The pairs with an end that the host may wait for afterwards.
     host_visible: Vec<(Input<'a>, Output<'a>)>,
+    /// Keep the ends that lie in regions awake until the copies are queued.
+    permits: Vec<Permit>,
 }
 
 impl Copier {
@@ -97,6 +100,7 @@ impl Copier {
             groups: Vec::new(),
             ends: PhantomData,
             host_visible: Vec::new(),
+            permits: Vec::new(),
         }
     }
 
@@ -178,7 +182,9 @@ impl<'a> Batch<'a> {
         if moves.is_empty() {
             return Ok(());
         }
+        let queuing = Queuing::begin();
         let link = self.copier.queue(self.stream)?.link(&mut from, &mut to)?;
+        self.permits.extend(queuing.into_permits());
         link.place(&mut moves);
         if from.is_noted() || to.is_noted() {
             self.host_visible.push((from, to));

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use gpu_core::Stream;
-use gpu_core::internal::{lock, not_forked};
+use gpu_core::internal::{Queuing, lock, not_forked};
 use gpu_event::Event;
 use gpu_sys::RawStream;
 use gpu_sys::nccl::{Call, Pattern};
@@ -124,7 +124,7 @@ pub(super) fn submit(group: &mut [Submission<'_>]) -> Result<Work> {
     others.iter().try_for_each(|other| other.expect_alike(first))?;
     let (captured, alone) = (first.is_captured(), others.is_empty());
 
-    let mut calls = SmallList::new();
+    let (mut calls, _queuing) = (SmallList::new(), Queuing::begin());
     for each in &mut *group {
         each.declare(&mut calls)?;
     }

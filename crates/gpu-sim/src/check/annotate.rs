@@ -35,6 +35,17 @@ impl State {
                 let extent = self.translate(&actor, &[access], Reach::Host)?.pop()?;
                 self.reports.add(self.checker.as_mut()?.host_access(&extent, &actor));
             }
+            Annotation::ReplacingPage { address, bytes } => {
+                let page =
+                    self.memory.translate(Access::write(address, bytes), Reach::Block).ok()?;
+                let checker = self.checker.as_mut()?;
+                checker.blocks.lift(&page);
+                page.spans().for_each(|span| checker.unwritten.remove(span));
+            }
+            Annotation::PageReplaced { address, bytes } => {
+                let place = |access| self.memory.translate(access, Reach::Block).ok();
+                self.checker.as_mut()?.blocks.settle(address..address + bytes as u64, place);
+            }
             _ => {}
         }
         Some(())

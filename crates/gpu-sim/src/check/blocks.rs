@@ -105,6 +105,25 @@ impl Blocks {
         })
     }
 
+    /// Takes the blocks off a mapping's page. Those that start there stay live, on no memory.
+    pub(super) fn lift(&mut self, mapping: &Extent) {
+        mapping.spans().for_each(|span| self.owners.remove(span));
+        for (_, block) in self.live.range_mut(mapping.access.address..mapping.access.end()) {
+            let (extent, allocated) = (block.extent.without_memory(), block.allocated.clone());
+            *block = Arc::new(Block { extent, allocated });
+        }
+    }
+
+    /// Puts the live blocks that start in `range` on the memory that `place` finds for them.
+    pub(super) fn settle(&mut self, range: Span, place: impl Fn(Access) -> Option<Extent>) {
+        let blocks: Vec<_> = self.live.range(range).map(|(_, block)| block.clone()).collect();
+        for block in blocks {
+            if let Some(extent) = place(block.extent.access) {
+                self.allocate(&extent, &block.allocated);
+            }
+        }
+    }
+
     pub(super) fn forget(&mut self, span: Span) {
         self.owners.remove(span);
     }

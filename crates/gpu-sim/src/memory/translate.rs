@@ -47,6 +47,10 @@ impl Extent {
         self.pieces.iter().map(|piece| piece.span.clone())
     }
 
+    pub(crate) fn without_memory(&self) -> Self {
+        Self { access: self.access, pieces: Vec::new() }
+    }
+
     pub(crate) fn regions(&self) -> impl Iterator<Item = Address> {
         self.pieces.iter().filter_map(|piece| piece.region)
     }

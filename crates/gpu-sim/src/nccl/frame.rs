@@ -92,8 +92,10 @@ impl State {
             self.wait(first, &self.marker(other));
         }
         let graphs = self.fabric.ranks[&comm].graphs.clone();
+        let registered = self.registered_by_graph(&calls, self.graphs.is_capturing(first));
         self.run_or_capture(first, move |state, stream| {
             let _counted_while_captured = &graphs;
+            state.check_not_stale(&registered);
             state.submit_group(stream, comm, &calls);
             Ok(())
         })?;

@@ -8,6 +8,7 @@ use gpu_sys::nccl::{Call, NcclStatus, Pattern, RawComm, RawWindow};
 use super::exchange::accesses;
 use super::fabric::{Answer, Fabric};
 use crate::ReportKind;
+use crate::memory::{Extent, Reach};
 use crate::state::State;
 
 /// A window by its number among its communicator's, and a distance from its start.
@@ -71,6 +72,30 @@ impl State {
                 access.address
             );
             self.report(ReportKind::OutOfBounds, summary);
+        }
+    }
+
+    /// The memory that NCCL registers for `calls` if they are `captured`.
+    pub(super) fn registered_by_graph(&self, calls: &[Call], captured: bool) -> Vec<Extent> {
+        let options = &self.options;
+        if !captured || options.nccl_within(18, 18) || options.nccl_turns_off("NCCL_GRAPH_REGISTER")
+        {
+            return Vec::new();
+        }
+        let place = |call: &Call| self.fabric.ranks[&call.comm].place;
+        let among_several = calls.iter().filter(|call| place(call).size > 1);
+        let sides = among_several.flat_map(|call| accesses(call, place(call)));
+        sides.filter_map(|side| self.memory.translate(side, Reach::Block).ok()).collect()
+    }
+
+    /// Reports a replay after other pages have been mapped under a registration. Peers keep the old ones.
+    pub(super) fn check_not_stale(&mut self, registered: &[Extent]) {
+        if let Some(stale) = registered.iter().find(|extent| !self.memory.still_holds(extent)) {
+            let summary = format!(
+                "NCCL registered the memory at {:#x} for a graph, and its pages have since gone",
+                stale.access.address
+            );
+            self.report(ReportKind::UseAfterFree, summary);
         }
     }
 
