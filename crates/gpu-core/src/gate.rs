@@ -100,10 +100,17 @@ impl Device {
 }
 
 /// Counts one capture as under way.
-pub(crate) struct Underway(Arc<Gate>);
+pub struct Underway(Arc<Gate>);
+
+impl std::fmt::Debug for Underway {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Underway")
+    }
+}
 
 impl Underway {
-    pub(crate) fn on(device: &Device) -> Result<Self> {
+    /// Until the result is dropped, calls that cover the whole of `device` are refused or put off.
+    pub fn on(device: &Device) -> Result<Self> {
         let gate = device.gate()?.clone();
         let mut state = gate.lock();
         state.captures += 1;

@@ -27,7 +27,7 @@ impl<'a> RelaxedMode<'a> {
     }
 
     /// None where the driver has no capture modes, or has failed.
-    pub(crate) fn new(device: &'a Device) -> Option<Self> {
+    pub fn new(device: &'a Device) -> Option<Self> {
         let before = exchange(device, CaptureMode::Relaxed).ok()?;
         Some(Self { device, before, thread: PhantomData })
     }
