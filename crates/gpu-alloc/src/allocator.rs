@@ -73,6 +73,8 @@ pub struct Request {
     limit: Option<Limit>,
     /// A heap of pages should serve it with new ones, for a graph pool to map again.
     pub(crate) whole_pages: bool,
+    /// Those should be one page, which is the quickest to map.
+    pub(crate) one_page: bool,
 }
 
 impl Request {
@@ -103,7 +105,14 @@ impl Request {
     pub(crate) fn fitting<T>(len: usize) -> Option<Self> {
         let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= Self::MAX_BYTES)?;
         let align = align_of::<T>().max(Self::MIN_ALIGN);
-        Some(Self { bytes, align, site: Location::caller(), limit: None, whole_pages: false })
+        Some(Self {
+            bytes,
+            align,
+            site: Location::caller(),
+            limit: None,
+            whole_pages: false,
+            one_page: false,
+        })
     }
 
     /// Raises the alignment. Beyond [`MIN_ALIGN`](Self::MIN_ALIGN), that much memory goes to padding.
@@ -153,6 +162,10 @@ impl Request {
     /// A request from the same place for `bytes`, with no alignment of its own.
     pub(crate) fn resized(self, bytes: usize) -> Self {
         Self { bytes, align: Self::MIN_ALIGN, ..self }
+    }
+
+    pub(crate) fn of_one_page(self) -> Self {
+        Self { one_page: true, ..self }
     }
 
     pub(crate) fn of_whole_pages(self) -> Self {

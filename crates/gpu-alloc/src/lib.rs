@@ -46,6 +46,7 @@ mod host;
 mod interop;
 mod kind;
 mod memory;
+mod paged;
 mod peers;
 mod placement;
 mod snapshot;
@@ -58,6 +59,8 @@ pub use allocator::{Allocator, Request, Usage};
 pub use block::{Block, Issuer, Rejected};
 pub use budget::Budget;
 pub use buffer::{Access, AsView, AsViewMut, Buffer, ChunksMut, View, ViewMut};
+#[doc(hidden)]
+pub use buffer::{Guard, Use};
 pub use buffered::Buffered;
 pub use bytemuck::Pod;
 #[cfg(feature = "cudarc")]
@@ -75,6 +78,8 @@ pub use host::Cores;
 pub use interop::{CudarcRead, CudarcSlice, CudarcStream, CudarcWrite};
 pub use kind::{HostVisible, Kind, Managed, OnDevice, Pinned};
 pub use memory::Memory;
+#[doc(hidden)]
+pub use paged::{HeapPage, PagedRange};
 pub use peers::{allow_peer_access, has_peer_access};
 pub use snapshot::Snapshot;
 #[doc(hidden)]

@@ -182,6 +182,11 @@ end!(Input, InputEnd, View, read_on, as_slice, as_ptr);
 end!(Output, OutputEnd, ViewMut, write_on, as_mut_slice, as_mut_ptr);
 
 impl<'a> Input<'a> {
+    /// Whether it is pageable or pinned. Between two such ends the host may take the whole of each as a slice.
+    pub fn is_on_host(&self) -> bool {
+        matches!(self.place(), Place::Pageable | Place::Pinned)
+    }
+
     pub(crate) fn of_slice<T: Pod>(slice: &'a [T]) -> Self {
         Self::new(InputEnd::Pageable(slice.as_ptr() as Address, size_of_val(slice), PhantomData))
     }

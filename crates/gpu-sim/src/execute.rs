@@ -124,6 +124,9 @@ impl Engine {
                 let call = || panic_message(|| body(&mut kernel));
                 let panic;
                 (state, panic) = self.unlocked(state, || as_callback(call));
+                if let Some(report) = kernel.trespass.take() {
+                    state.reports.add(report.with(format_args!("{name} on {stream}"), &site));
+                }
                 if let Some(message) = panic {
                     let report = Report::new(ReportKind::KernelPanic, message);
                     state.reports.add(report.with(format_args!("{name} on {stream}"), &site));

@@ -4,14 +4,15 @@ use std::cell::OnceCell;
 use std::fmt;
 use std::sync::Arc;
 
-use gpu_sys::{Address, DriverResult, RawStream};
+use gpu_sys::{Address, DriverResult, RawStream, Status};
 
-use crate::Sim;
 use crate::call::Call;
 use crate::engine::Engine;
 use crate::execute::Body;
-use crate::memory::Extent;
+use crate::memory::{Extent, Reach};
+use crate::range_map::Span;
 use crate::state::State;
+use crate::{Report, ReportKind, Sim};
 
 /// Enough for any element type.
 const ALIGNMENT: usize = 256;
@@ -23,22 +24,35 @@ pub struct Access {
     pub(crate) bytes: u64,
     pub(crate) reads: bool,
     pub(crate) writes: bool,
+    /// The kernel may touch any part of the range, or none.
+    claim: bool,
 }
 
 impl Access {
     /// The kernel reads the range, which must be initialised.
     pub const fn read(address: Address, bytes: usize) -> Self {
-        Self { address, bytes: bytes as u64, reads: true, writes: false }
+        Self { address, bytes: bytes as u64, reads: true, writes: false, claim: false }
     }
 
     /// The kernel writes the range, all of which then counts as initialised.
     pub const fn write(address: Address, bytes: usize) -> Self {
-        Self { address, bytes: bytes as u64, reads: false, writes: true }
+        Self { address, bytes: bytes as u64, reads: false, writes: true, claim: false }
     }
 
     /// The kernel reads and writes the range.
     pub const fn read_write(address: Address, bytes: usize) -> Self {
-        Self { address, bytes: bytes as u64, reads: true, writes: true }
+        Self { address, bytes: bytes as u64, reads: true, writes: true, claim: false }
+    }
+
+    /// It does not count as a read, so the range need not be initialised.
+    pub(crate) fn claim(span: Span, writes: bool) -> Self {
+        Self {
+            address: span.start,
+            bytes: span.end - span.start,
+            reads: false,
+            writes,
+            claim: true,
+        }
     }
 
     pub(crate) fn end(&self) -> Address {
@@ -49,6 +63,8 @@ impl Access {
 impl fmt::Display for Access {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = match (self.reads, self.writes) {
+            (_, true) if self.claim => "may write",
+            (_, false) if self.claim => "may read",
             (true, true) => "reads and writes",
             (true, false) => "reads",
             (false, _) => "writes",
@@ -73,11 +89,44 @@ pub struct Kernel {
     device: u32,
     extents: Vec<Extent>,
     views: Vec<OnceCell<View>>,
+    /// What was wrong with the first call of `reach` that was refused.
+    pub(crate) trespass: Option<Report>,
 }
 
 impl Kernel {
     pub(crate) fn new(engine: Arc<Engine>, device: u32, extents: Vec<Extent>) -> Self {
-        Self { engine, device, views: extents.iter().map(|_| OnceCell::new()).collect(), extents }
+        let views = extents.iter().map(|_| OnceCell::new()).collect();
+        Self { engine, device, views, extents, trespass: None }
+    }
+
+    /// Adds an access that the kernel has found in a table, and gives its index. The plan must be
+    /// [`reaching`](crate::Plan::reaching) the pool or the growable buffer that it lies in.
+    ///
+    /// It must lie in what the launch was given: the blocks that the pool or the lease held, or the elements
+    /// that were committed, when this launch or replay was queued. Otherwise it gives a
+    /// [`NotHeld`](ReportKind::NotHeld) report, reads zeros and writes nothing.
+    pub fn reach(&mut self, access: Access) -> usize {
+        let mut state = self.engine.lock();
+        // The claims of one base are in address order, so one pass follows an access across several.
+        let claims = self.extents.iter().map(|extent| extent.access);
+        let claims = claims.filter(|it| it.claim && (it.writes || !access.writes));
+        let claimed_to = claims
+            .fold(access.address, |at, it| if it.address <= at { at.max(it.end()) } else { at });
+        let extent = if state.checker.is_some() && claimed_to < access.end() {
+            let summary = format!(
+                "the kernel {access}, and no argument gave it that right at {claimed_to:#x}: the \
+                 block had another holder, was not committed, or was given only to read"
+            );
+            self.trespass.get_or_insert(Report::new(ReportKind::NotHeld, summary));
+            None
+        } else {
+            let reach = Reach::Kernel { device: self.device, pageable: false };
+            let found = state.memory.translate(access, reach);
+            found.inspect_err(|_| state.poison(self.device, Status::ILLEGAL_ADDRESS)).ok()
+        };
+        self.extents.push(extent.unwrap_or_else(|| Extent::nowhere(access)));
+        self.views.push(OnceCell::new());
+        self.extents.len() - 1
     }
 
     /// The bytes of an access.

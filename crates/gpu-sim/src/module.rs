@@ -54,7 +54,9 @@ impl Launch<'_> {
 /// What one launch touches, and what it does when its turn comes.
 #[derive(Clone)]
 pub struct Plan {
-    pub(crate) accesses: Vec<Access>,
+    accesses: Vec<Access>,
+    /// The addresses from which it reaches blocks that it learns of only when it runs.
+    bases: Vec<Address>,
     body: Arc<dyn Fn(&mut Kernel) + Send + Sync>,
 }
 
@@ -64,7 +66,22 @@ impl Plan {
         accesses: impl Into<Vec<Access>>,
         body: impl Fn(&mut Kernel) + Send + Sync + 'static,
     ) -> Self {
-        Self { accesses: accesses.into(), body: Arc::new(body) }
+        Self { accesses: accesses.into(), bases: Vec::new(), body: Arc::new(body) }
+    }
+
+    /// Lets the body [`reach`](Kernel::reach) memory that it finds in a table. `base` is the parameter that
+    /// was given a block pool, a lease of its blocks or a growable buffer.
+    #[must_use]
+    pub fn reaching(mut self, base: Address) -> Self {
+        self.bases.push(base);
+        self
+    }
+
+    /// What a launch that is enqueued now touches, or may.
+    fn accesses(&self, state: &State) -> Vec<Access> {
+        let holders = state.checker.iter().map(|checker| &checker.holders);
+        let claims = holders.flat_map(|all| self.bases.iter().flat_map(|&base| all.claims(base)));
+        self.accesses.iter().copied().chain(claims).collect()
     }
 
     /// One run.
@@ -277,7 +294,7 @@ impl Sim {
             state.run_or_capture(stream, move |state, stream| {
                 // A replay may come after the module has been unloaded.
                 state.function(device, function)?;
-                state.launch(stream, &name, &plan.accesses, plan.body());
+                state.launch(stream, &name, &plan.accesses(state), plan.body());
                 Ok(())
             })?;
             self.engine.advance(&mut state);

@@ -41,6 +41,8 @@ pub enum ReportKind {
     CollectiveMismatch,
     /// A resource is still live at [`Sim::finish`](crate::Sim::finish).
     Leak,
+    /// A kernel's table names a block that the launch was not given.
+    NotHeld,
 }
 
 impl fmt::Display for ReportKind {
@@ -61,6 +63,7 @@ impl fmt::Display for ReportKind {
             Self::Deadlock => "deadlock",
             Self::CollectiveMismatch => "collective mismatch",
             Self::Leak => "leak",
+            Self::NotHeld => "block not held",
         })
     }
 }

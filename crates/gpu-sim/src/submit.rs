@@ -36,6 +36,7 @@ impl State {
     }
 
     pub(crate) fn launch(&mut self, stream: StreamId, name: &str, accesses: &[Access], body: Body) {
+        self.checker.iter_mut().for_each(|checker| checker.holders.note_launch());
         let actor = self.actor(format!("kernel `{name}`"), Some(stream));
         let action = Action::Kernel(body, actor.name.to_string(), actor.site.clone());
         self.device_code(stream, actor, accesses, action);

@@ -38,6 +38,24 @@ pub enum Annotation {
         /// The length that was announced as allocated.
         bytes: usize,
     },
+    /// Blocks of a pool have a new holder: the pool itself or a lease, each known by a number.
+    Held {
+        /// The first byte.
+        address: Address,
+        /// The length.
+        bytes: usize,
+        /// Who has them now, or none if they have been released.
+        holder: Option<u64>,
+    },
+    /// The calling thread's next launch or replay may reach what a holder has, from the pool's address.
+    Bound {
+        /// The address that the kernel is given.
+        base: Address,
+        /// As in `Held`.
+        holder: u64,
+        /// Whether it may write as well as read.
+        write: bool,
+    },
     /// The calling thread is about to touch the range.
     HostAccess {
         /// The first byte.

@@ -15,6 +15,9 @@ impl<'a> Span<'a> {
     #[inline]
     pub(super) fn on_stream(self, mode: Mode, stream: &Stream) -> Result<Access<'a>> {
         self.storage.use_on(stream, mode, self.part())?;
+        if let Some(guard) = self.storage.guard() {
+            guard.on_stream(stream, self.as_use(mode))?;
+        }
         Ok(Access::new(self))
     }
 
@@ -33,6 +36,7 @@ impl<'a> Span<'a> {
             });
         }
         storage.use_on_host(mode, self.part())?;
+        storage.guard().map_or(Ok(()), |guard| guard.on_host())?;
         device.annotate(|| Annotation::HostAccess { address, bytes, write: mode == Mode::Write });
         Ok(slice_from_raw_parts_mut(address as *mut T, len))
     }

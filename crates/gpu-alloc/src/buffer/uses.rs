@@ -22,6 +22,8 @@ const FEW_READERS: usize = 8;
 /// The record of a buffer that has met more than one stream, or a graph.
 pub(crate) struct Uses {
     pub(super) home: Stream,
+    /// No stream has used it yet, and the first that does becomes `home` with no wait.
+    pub(super) homeless: bool,
     /// After a hand-off: the point on `home` that every earlier use comes before.
     ready: Option<Arc<Event>>,
     /// Streams that have read since the last write. `home` is one only after a hand-off.
@@ -43,6 +45,7 @@ impl Uses {
     pub(super) fn new(home: Stream) -> Self {
         Self {
             home,
+            homeless: false,
             ready: None,
             readers: Vec::new(),
             parts: Vec::new(),
@@ -91,6 +94,7 @@ impl Uses {
     }
 
     pub(super) fn read(&mut self, stream: &Stream) -> Result<()> {
+        self.settle(stream);
         self.completions.declared(Mode::Read, &ALL);
         self.join_parts()?;
         if (*stream != self.home || self.ready.is_some()) && !self.is_reader(stream) {
@@ -102,6 +106,7 @@ impl Uses {
     }
 
     pub(super) fn write(&mut self, stream: &Stream) -> Result<()> {
+        self.settle(stream);
         self.completions.declared(Mode::Write, &ALL);
         self.join_parts()?;
         self.follow_all(stream)?;
@@ -120,6 +125,7 @@ impl Uses {
         mode: Mode,
         part: Range<Address>,
     ) -> Result<()> {
+        self.settle(stream);
         self.completions.declared(mode, &part);
         let known = self.parts.iter().position(|(user, _)| user == stream);
         if known.is_none() {
@@ -134,6 +140,9 @@ impl Uses {
     }
 
     pub(super) fn hand_off(&mut self) -> Result<()> {
+        if self.homeless {
+            return Ok(());
+        }
         self.join_at_home()?;
         let mut ready = Event::new();
         ready.record(&self.home)?;
@@ -152,7 +161,10 @@ impl Uses {
         mode: Mode,
         part: Option<Range<Address>>,
     ) -> Result<(Vec<Arc<Event>>, Vec<Stream>)> {
-        if let Some(events) = self.completions.for_host(mode, part.as_ref().unwrap_or(&ALL)) {
+        if self.homeless {
+            return Ok((Vec::new(), Vec::new()));
+        } else if let Some(events) = self.completions.for_host(mode, part.as_ref().unwrap_or(&ALL))
+        {
             return Ok((events, Vec::new()));
         }
         let mut streams = Vec::new();
@@ -172,6 +184,12 @@ impl Uses {
         // A replay borrows nothing, so one may have been queued since the event.
         if self.graphs.is_none() {
             self.completions.written(part.unwrap_or(ALL), event);
+        }
+    }
+
+    fn settle(&mut self, stream: &Stream) {
+        if std::mem::take(&mut self.homeless) {
+            self.home = stream.clone();
         }
     }
 

@@ -66,14 +66,14 @@ pub(super) fn slab(
 
 /// A block that is whole new pages. It is used only through other mappings, which a checking driver
 /// would take for stray uses of a buffer, so unlike a [`Storage`] it is not announced.
-pub(super) struct PageBlock {
+pub(crate) struct PageBlock {
     held: Option<(Block, Arc<dyn Allocator>)>,
     stream: Stream,
 }
 
 impl PageBlock {
     /// The block with its pages, or none if the heap behind `allocator` had no room for new ones.
-    pub(super) fn new(
+    pub(crate) fn new(
         allocator: &Arc<dyn Allocator>,
         space: &Space,
         request: &Request,
@@ -94,11 +94,12 @@ impl PageBlock {
 impl Drop for PageBlock {
     fn drop(&mut self) {
         let Some((block, allocator)) = self.held.take() else { return };
-        // SAFETY: each buffer of a pool orders its uses before the end of this stream as it is freed.
+        // SAFETY: each buffer of a pool orders its uses before the end of this stream as it is freed,
+        // and the user of a paged range promises the same.
         let free = |block| unsafe { allocator.deallocate(block, &self.stream) };
         match free(block).or_else(|rejected| free(rejected.block)) {
             Err(Rejected { error, .. }) => {
-                tracing::warn!(%error, "leaking a graph pool's pages");
+                tracing::warn!(%error, "leaking the pages of a graph pool or a growable buffer");
                 std::mem::forget(allocator);
             }
             // A heap's drop waits for its streams.

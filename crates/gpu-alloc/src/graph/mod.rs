@@ -10,7 +10,7 @@ use std::sync::Arc;
 use gpu_core::internal::Attachment;
 use gpu_core::sys::MemoryKind;
 use gpu_core::{Capture, Result};
-pub(crate) use holding::PoolCount;
+pub(crate) use holding::{PageBlock, PoolCount};
 pub use pool::{GraphMemory, GraphPool};
 use store::{Store, Users};
 

@@ -29,6 +29,13 @@ impl State {
                 let (actor, range) = (self.actor("free", None), Access::write(address, bytes));
                 self.reports.add(self.checker.as_mut()?.blocks.free(range, &actor).err());
             }
+            Annotation::Held { address, bytes, holder } => {
+                let span = address..Access::write(address, bytes).end();
+                self.checker.as_mut()?.holders.hold(span, holder);
+            }
+            Annotation::Bound { base, holder, write } => {
+                self.checker.as_mut()?.holders.bind(base, holder, write);
+            }
             Annotation::HostAccess { address, bytes, write } => {
                 let access = if write { Access::write } else { Access::read }(address, bytes);
                 let actor = self.actor("the host", None);

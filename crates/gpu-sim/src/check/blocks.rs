@@ -109,7 +109,8 @@ impl Blocks {
     pub(super) fn lift(&mut self, mapping: &Extent) {
         mapping.spans().for_each(|span| self.owners.remove(span));
         for (_, block) in self.live.range_mut(mapping.access.address..mapping.access.end()) {
-            let (extent, allocated) = (block.extent.without_memory(), block.allocated.clone());
+            let (extent, allocated) =
+                (Extent::nowhere(block.extent.access), block.allocated.clone());
             *block = Arc::new(Block { extent, allocated });
         }
     }

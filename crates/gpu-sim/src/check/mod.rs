@@ -6,6 +6,7 @@
 mod annotate;
 mod blocks;
 mod history;
+mod holders;
 mod order;
 
 use std::borrow::Cow;
@@ -23,6 +24,7 @@ use crate::site::Site;
 use crate::{Report, ReportKind};
 use blocks::Blocks;
 use history::{History, Latest, Use};
+use holders::Holders;
 pub(crate) use order::Clock;
 use order::Order;
 
@@ -44,6 +46,7 @@ impl fmt::Display for Actor {
 pub(crate) struct Checker {
     pub(crate) order: Order,
     pub(crate) blocks: Blocks,
+    pub(crate) holders: Holders,
     history: History,
     /// Physical bytes that nothing has written since they were allocated.
     unwritten: RangeMap<()>,
@@ -57,6 +60,7 @@ impl Checker {
         Self {
             order: Order::default(),
             blocks: Blocks::new(unannotated_reuse),
+            holders: Holders::default(),
             history: History::default(),
             unwritten: RangeMap::default(),
             users: BTreeMap::new(),

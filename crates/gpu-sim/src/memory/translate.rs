@@ -43,12 +43,13 @@ pub(crate) struct Extent {
 }
 
 impl Extent {
-    pub(crate) fn spans(&self) -> impl Iterator<Item = Span> {
-        self.pieces.iter().map(|piece| piece.span.clone())
+    /// An access that touches no memory.
+    pub(crate) fn nowhere(access: Access) -> Self {
+        Self { access, pieces: Vec::new() }
     }
 
-    pub(crate) fn without_memory(&self) -> Self {
-        Self { access: self.access, pieces: Vec::new() }
+    pub(crate) fn spans(&self) -> impl Iterator<Item = Span> {
+        self.pieces.iter().map(|piece| piece.span.clone())
     }
 
     pub(crate) fn regions(&self) -> impl Iterator<Item = Address> {

@@ -26,7 +26,9 @@ impl Storage {
         // The graph keeps what it allocated only if that outlives the capture.
         let born = graphs.born_in == Some(footprint.id());
         drop(uses);
-        if born { Ok(()) } else { footprint.keep(self.record(), mode, self.bytes()) }
+        // The size of guarded memory is that of its addresses, which may have no pages.
+        let bytes = if self.guard().is_some() { 0 } else { self.bytes() };
+        if born { Ok(()) } else { footprint.keep(self.record(), mode, bytes) }
     }
 
     /// Marks a new buffer as allocated by a capture under way.
@@ -38,7 +40,6 @@ impl Storage {
         Ok(self.record())
     }
 
-    #[cfg(feature = "cudarc")]
     pub(crate) fn is_in_graph(&self) -> Result<bool> {
         self.uses.get().map_or(Ok(false), |uses| Ok(uses.lock()?.graphs.is_some()))
     }

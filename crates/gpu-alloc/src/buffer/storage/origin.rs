@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use gpu_core::Stream;
 
-use crate::Allocator;
 use crate::heap::HeapRef;
+use crate::{Allocator, Guard};
 
 /// Who takes the memory back.
 ///
@@ -19,6 +19,8 @@ pub(super) enum Owner {
     Internal(#[allow(dead_code, reason = "held for its drop")] Box<dyn Any + Send + Sync>),
     /// Whatever keeps another library's memory alive.
     Borrowed(#[allow(dead_code, reason = "held for its drop")] Box<dyn Any + Send + Sync>),
+    /// Whatever keeps the memory alive, sees each use, and orders the next owner behind them.
+    Guarded(Arc<dyn Guard>),
     /// Nothing: the memory is borrowed for the length of a call.
     Caller,
     /// The memory has been freed or leaked.
@@ -92,7 +94,7 @@ impl Origin {
             Owner::Heap(_) | Owner::Gone => return,
             Owner::Allocator(allocator) => Arc::strong_count(allocator) == 1,
             Owner::Borrowed(_) => true,
-            Owner::Internal(_) | Owner::Caller => false,
+            Owner::Internal(_) | Owner::Guarded(_) | Owner::Caller => false,
         };
         if may_call_the_driver {
             self.stream.device().after_foreign_captures(move || drop(owner));

@@ -11,7 +11,7 @@ use gpu_core::{Capture, Error, Result, Stream};
 use super::origin::{Origin, Owner};
 use super::{Storage, annotation};
 use crate::heap::HeapRef;
-use crate::{Allocator, Block, Rejected, Request};
+use crate::{Allocator, Block, Guard, Rejected, Request};
 
 impl Storage {
     /// # Safety
@@ -55,6 +55,26 @@ impl Storage {
         Self::unowned(address, bytes, stream, Owner::Borrowed(Box::new(owner)))
     }
 
+    /// Memory whose earlier and later uses `guard` orders. It has no home until its first use.
+    pub(crate) fn guarded(
+        address: Address,
+        bytes: usize,
+        stream: &Stream,
+        guard: Arc<dyn Guard>,
+    ) -> Result<Self> {
+        let storage = Self::unowned(address, bytes, stream, Owner::Guarded(guard));
+        storage.uses()?.homeless = true;
+        Ok(storage)
+    }
+
+    #[inline]
+    pub(crate) fn guard(&self) -> Option<&dyn Guard> {
+        match self.origin.owner() {
+            Owner::Guarded(guard) => Some(&**guard),
+            _ => None,
+        }
+    }
+
     pub(super) fn unowned(address: Address, bytes: usize, stream: &Stream, owner: Owner) -> Self {
         // A home must outlast the capture.
         let stream = stream.as_capture().map_or(stream, Capture::target);
@@ -63,6 +83,7 @@ impl Storage {
 
     pub(crate) fn is_borrowed(&self) -> bool {
         matches!(self.origin.owner(), Owner::Borrowed(_) | Owner::Caller)
+            || self.guard().is_some_and(Guard::is_borrowed)
     }
 
     /// Frees the block.
@@ -105,6 +126,11 @@ impl Storage {
         if matches!(self.origin.owner(), Owner::Gone) || unsafe { self.give_to_graphs() } {
             return Ok(());
         }
+        if self.guard().is_some() {
+            // SAFETY: as the caller promises.
+            unsafe { self.origin.take() }.release();
+            return Ok(());
+        }
         if let Some(stream) = self.capturing_stream() {
             // SAFETY: as the caller promises.
             let storage = unsafe { self.take() };
@@ -128,7 +154,8 @@ impl Storage {
                 // SAFETY: every use has been ordered before the end of that stream.
                 return unsafe { deallocate(origin, block, moved) };
             }
-            Owner::Internal(_) | Owner::Borrowed(_) | Owner::Caller | Owner::Gone => {}
+            Owner::Internal(_) | Owner::Borrowed(_) | Owner::Guarded(_) => {}
+            Owner::Caller | Owner::Gone => {}
         }
         origin.release();
         Ok(())

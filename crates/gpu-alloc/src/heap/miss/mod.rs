@@ -90,7 +90,7 @@ impl HeapState {
         let limit = request.within(self.settings.limit).within(limit).limit();
         let mut miss = Miss::new(self, central, stream, len, limit);
         if request.whole_pages
-            && let Some(placed) = whole_pages::serve(&mut miss, central)?
+            && let Some(placed) = whole_pages::serve(&mut miss, central, request.one_page)?
         {
             return Ok(placed);
         }

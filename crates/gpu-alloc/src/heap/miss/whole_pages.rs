@@ -1,4 +1,4 @@
-//! Serving a graph pool, which maps its memory again and so wants pages that are all its own.
+//! Serving a graph pool or a paged range, which map their memory again and so want pages of their own.
 //!
 //! Free memory shares pages with its neighbours, and is on pages of any size. So the block is new
 //! growth, and free pages are released to make way for it.
@@ -24,7 +24,11 @@ impl HeapState {
 }
 
 /// Serves the request with new pages, unless there is no room for them.
-pub(super) fn serve(miss: &mut Miss<'_>, central: &mut Locked<'_>) -> Result<Option<Placed>> {
+pub(super) fn serve(
+    miss: &mut Miss<'_>,
+    central: &mut Locked<'_>,
+    one_page: bool,
+) -> Result<Option<Placed>> {
     if !central.backing.pages().is_some_and(|pages| miss.len.is_multiple_of(pages.granule())) {
         return Ok(None);
     }
@@ -37,7 +41,7 @@ pub(super) fn serve(miss: &mut Miss<'_>, central: &mut Locked<'_>) -> Result<Opt
     } else if past_slack.max(past_room) > 0 {
         miss.heap.release_without_waiting(central, past_slack.max(past_room))?;
     }
-    let placed = grow(miss, central)?;
+    let placed = grow(miss, central, one_page)?;
     if placed.is_some() {
         central.peak_held = central.peak_held.max(central.backing.held());
         central.slack.note_need(need, need);
@@ -45,13 +49,14 @@ pub(super) fn serve(miss: &mut Miss<'_>, central: &mut Locked<'_>) -> Result<Opt
     Ok(placed)
 }
 
-fn grow(miss: &mut Miss<'_>, central: &mut Locked<'_>) -> Result<Option<Placed>> {
+fn grow(miss: &mut Miss<'_>, central: &mut Locked<'_>, one_page: bool) -> Result<Option<Placed>> {
     let (len, tier) = (miss.len, miss.tier);
     let fits = len <= miss.obtainable(central, true)?.0;
     let Some(pages) = central.backing.pages().filter(|_| fits) else { return Ok(None) };
     let Growth::Grown(order) = pages.order_growth(tier, None, len, len / FINER)? else {
         return Ok(None);
     };
+    let order = order.with_pages_of_at_least(if one_page { len } else { 0 });
     let grown = miss.unlocked(central, || order.carry_out())?;
     let report = central.backing.pages().map(|pages| pages.report_growth(grown));
     let Some(Growth::Grown(new)) = report.transpose()? else { return Ok(None) };
