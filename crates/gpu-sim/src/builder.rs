@@ -36,6 +36,7 @@ pub(crate) struct Options {
     pub(crate) unannotated_reuse: bool,
     pub(crate) blocking_host_frees: bool,
     pub(crate) patience: Duration,
+    pub(crate) processes: u32,
     pub(crate) nccl: crate::nccl::NcclOptions,
     missing: Vec<Capability>,
 }
@@ -90,6 +91,7 @@ impl<'a> Builder<'a> {
             unannotated_reuse: false,
             blocking_host_frees: false,
             patience: Duration::from_secs(10),
+            processes: 1,
             nccl: Default::default(),
             missing: Vec::new(),
         };
@@ -99,6 +101,16 @@ impl<'a> Builder<'a> {
     /// The number of devices. The default is 1.
     pub fn devices(mut self, count: u32) -> Self {
         self.devices = count;
+        self
+    }
+
+    /// The number of processes that use the devices. The default is 1.
+    ///
+    /// Each process has ordinals of its own: with `n` devices, process `p` knows device `d` as
+    /// `p * n + d`. Those share the device's memory and its UUID, and have a context each. See
+    /// [`Sim::kill`].
+    pub fn processes(mut self, count: u32) -> Self {
+        self.options.processes = count.max(1);
         self
     }
 
@@ -170,6 +182,7 @@ impl<'a> Builder<'a> {
         for (ordinal, device) in (0..).zip(&mut devices) {
             self.configure.iter_mut().for_each(|edit| edit(ordinal, device));
         }
+        let devices = (0..self.options.processes).flat_map(|_| devices.clone()).collect();
         Arc::new(Sim::start(self.options, devices))
     }
 

@@ -99,6 +99,12 @@ calls! {
     GrantHostAccess "grant_host_access" "cuMemSetAccess";
     Unmap "unmap" "cuMemUnmap";
     AllocationAt "allocation_at" "cuMemGetAddressRange_v2";
+    DeviceUuid "device_uuid" "cuDeviceGetUuid_v2";
+    PageExport "page_export" "cuMemExportToShareableHandle";
+    PageImport "page_import" "cuMemImportFromShareableHandle";
+    GrantReadAccess "grant_read_access" "cuMemSetAccess";
+    StreamWaitValue "stream_wait_value64" "cuStreamWaitValue64_v2";
+    StreamWriteValue "stream_write_value32" "cuStreamWriteValue32_v2";
     UniqueId "unique_id" "ncclGetUniqueId";
     CommInit "comm_init" "ncclCommInitRankConfig";
     CommDuplicate "comm_duplicate" "ncclCommSplit";
@@ -138,6 +144,7 @@ impl Call {
                 | Self::ContextIsActive
                 | Self::StreamDevice
                 | Self::PeerPossible
+                | Self::DeviceUuid
                 | Self::UniqueId
         )
     }
@@ -151,7 +158,10 @@ impl Call {
     pub(crate) fn queues_work(self) -> bool {
         use Call::*;
         let transfer = matches!(self, Copy | Copy2d | CopyBatch | Fill | FillPattern | Prefetch);
-        transfer || matches!(self, Launch | LaunchKernel | GraphLaunch | HostFunction | CommEnqueue)
+        let word = matches!(self, StreamWaitValue | StreamWriteValue);
+        transfer
+            || word
+            || matches!(self, Launch | LaunchKernel | GraphLaunch | HostFunction | CommEnqueue)
     }
 
     /// Whether the call fails once the context has.
@@ -161,6 +171,7 @@ impl Call {
             && !matches!(
                 self,
                 Self::Properties
+                    | Self::DeviceUuid
                     | Self::Context
                     | Self::ExchangeCaptureMode
                     | Self::ContextIsActive

@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, c_void};
 use std::ops::RangeInclusive;
+#[cfg(unix)]
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use gpu_sys::{
     Address, Advice, Annotation, CaptureMode, Driver, DriverResult, EventFlags, HostFunction,
@@ -575,6 +577,54 @@ unsafe impl Driver for Sim {
     fn allocation_at(&self, device: u32, address: Address) -> DriverResult<gpu_sys::Allocation> {
         self.engine.call(Call::AllocationAt, device, |state| {
             state.allocation_at(address).ok_or(gpu_sys::Status::NOT_FOUND)
+        })
+    }
+
+    fn device_uuid(&self, device: u32) -> DriverResult<[u8; 16]> {
+        self.engine.call(Call::DeviceUuid, device, |state| Ok(state.uuid(device)))
+    }
+
+    #[cfg(unix)]
+    unsafe fn page_export(&self, device: u32, page: RawPage) -> DriverResult<OwnedFd> {
+        self.engine.call(Call::PageExport, device, |state| state.page_export(page))
+    }
+
+    #[cfg(unix)]
+    fn page_import(&self, device: u32, descriptor: BorrowedFd<'_>) -> DriverResult<RawPage> {
+        self.engine.call(Call::PageImport, device, |state| state.page_import(device, descriptor))
+    }
+
+    unsafe fn grant_read_access(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+    ) -> DriverResult<()> {
+        self.engine
+            .call(Call::GrantReadAccess, device, |s| s.grant_read(device, address, bytes as u64))
+    }
+
+    unsafe fn stream_wait_value64(
+        &self,
+        device: u32,
+        stream: RawStream,
+        address: Address,
+        value: u64,
+    ) -> DriverResult<()> {
+        self.on_stream(Call::StreamWaitValue, device, stream, |state, id| {
+            state.run_or_capture(id, move |state, id| state.wait_word(id, address, value))
+        })
+    }
+
+    unsafe fn stream_write_value32(
+        &self,
+        device: u32,
+        stream: RawStream,
+        address: Address,
+        value: u32,
+    ) -> DriverResult<()> {
+        self.on_stream(Call::StreamWriteValue, device, stream, |state, id| {
+            state.run_or_capture(id, move |state, id| state.write_word(id, address, value))
         })
     }
 

@@ -53,6 +53,12 @@ impl Engine {
             excuse(&mut state);
             return Err(status);
         }
+        // The host writes words and closes descriptors without a call.
+        if state.words.has_waits() {
+            self.advance(&mut state);
+        }
+        #[cfg(unix)]
+        state.release_closed_exports();
         state = self.drift(state, call);
         while call.queues_work()
             && state.devices.get(device as usize).is_some_and(|d| d.draining > 0)

@@ -46,6 +46,8 @@ pub(crate) enum Action {
     Copy,
     Fill(u8),
     Pattern([u8; 4]),
+    /// A store that the host or another stream may be watching for.
+    Word(u32),
     Host(HostCall, Clock),
     Kernel(Body, String, Site),
     /// Collectives, which finish when the other ranks have come.
@@ -109,6 +111,7 @@ impl Engine {
                 let bytes = extents[0].access.bytes as usize;
                 state.memory.contents.write(&extents[0], &word.repeat(bytes.div_ceil(4)));
             }
+            Action::Word(value) if valid => crate::word::store(&extents[0], value),
             Action::Fill(value) if valid => state.memory.contents.fill(&extents[0], value),
             Action::Host(call, clock) if valid => {
                 // The function may tell other threads that the work before it is done.

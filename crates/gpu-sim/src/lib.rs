@@ -38,6 +38,7 @@ mod ledger;
 mod memory;
 mod module;
 mod nccl;
+mod process;
 mod queue;
 mod range_map;
 mod report;
@@ -48,6 +49,7 @@ mod state;
 mod stream;
 mod submit;
 mod transfer;
+mod word;
 
 pub use builder::{Builder, Capability};
 pub use gpu_sys::{

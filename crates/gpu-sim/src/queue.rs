@@ -133,6 +133,11 @@ impl Queues {
         self.head(point.stream).is_none_or(|head| head.serial > point.serial)
     }
 
+    /// Whether the operation at `point` is the next of its stream.
+    pub(crate) fn is_next(&self, point: Point) -> bool {
+        self.head(point.stream).is_some_and(|head| head.serial == point.serial)
+    }
+
     pub(crate) fn all_reached(&self, points: &[Point]) -> bool {
         points.iter().all(|&point| self.reached(point))
     }

@@ -15,6 +15,9 @@ use crate::{ReportKind, Sim};
 /// How long a worker with nothing to do stays.
 const WORKER_LINGER: Duration = Duration::from_millis(500);
 
+/// How often a word is read again while a stream waits for it.
+const WORD_POLL: Duration = Duration::from_millis(1);
+
 /// When queued work runs. The checker's findings do not depend on it, except where the program
 /// acts on what it sees complete.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -69,7 +72,10 @@ impl Engine {
         if state.scheduler.blocked_threads > 0 {
             self.progress.notify_all();
         }
-        if state.options.schedule != Schedule::Background || state.queues.runnable().is_empty() {
+        // One free worker stays to look at the words that streams wait for.
+        let unwatched = state.words.has_waits() && state.scheduler.free_workers == 0;
+        let idle = state.queues.runnable().is_empty() && !unwatched;
+        if state.options.schedule != Schedule::Background || idle {
             return;
         }
         if state.scheduler.free_workers > 0 {
@@ -91,6 +97,13 @@ impl Engine {
                 state.scheduler.free_workers += 1;
                 self.advance(&mut state);
                 bored = false;
+            } else if state.words.has_waits() {
+                state = self
+                    .work
+                    .wait_timeout(state, WORD_POLL)
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .0;
+                self.advance(&mut state);
             } else if bored {
                 break;
             } else {
@@ -138,6 +151,8 @@ impl Engine {
                 (Schedule::Seeded(_), _) => state.pick(),
                 (Schedule::Background, _) if state.scheduler.free_workers > 0 => None,
                 (_, &Obstacle::Runnable(stream)) => Some(stream),
+                // The word may be written by any other stream.
+                (Schedule::Manual, Obstacle::Held(_)) if state.words.has_waits() => state.pick(),
                 _ => None,
             };
             if let Some(stream) = next {
@@ -158,7 +173,12 @@ impl Engine {
                 }
                 timeout = timeout.min(patience - waited);
             }
-            state = self.sleep(state, timeout);
+            if state.words.has_waits() {
+                state = self.sleep(state, timeout.min(WORD_POLL));
+                self.advance(&mut state);
+            } else {
+                state = self.sleep(state, timeout);
+            }
         }
     }
 

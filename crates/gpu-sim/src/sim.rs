@@ -71,6 +71,7 @@ impl Drop for Sim {
             state.poison(device, gpu_sys::Status::DEINITIALIZED);
         }
         // A queued closure may own a hold, which owns the engine.
+        state.words = Default::default();
         let queues = (std::mem::take(&mut state.queues), std::mem::take(&mut state.graphs));
         self.engine.work.notify_all();
         drop(state);

@@ -18,6 +18,7 @@ use crate::report::Reports;
 use crate::schedule::Scheduler;
 use crate::site::Site;
 use crate::stream::Streams;
+use crate::word::Words;
 use crate::{Report, ReportKind};
 
 /// The result of a call, before it is given the call's name.
@@ -46,6 +47,7 @@ pub(crate) struct State {
     pub(crate) queues: Queues,
     pub(crate) scheduler: Scheduler,
     pub(crate) memory: Memory,
+    pub(crate) words: Words,
     pub(crate) modules: Modules,
     pub(crate) ledger: Ledger,
     pub(crate) checker: Option<Checker>,
@@ -63,7 +65,8 @@ impl State {
             fabric: Default::default(),
             queues: Queues::default(),
             scheduler: Scheduler::new(options.schedule),
-            memory: Memory::new(&devices),
+            memory: Memory::new(&devices[..devices.len() / options.processes as usize]),
+            words: Words::default(),
             modules: Modules::default(),
             ledger: Ledger::default(),
             checker: options.checker.then(|| Checker::new(options.unannotated_reuse)),
@@ -116,7 +119,7 @@ impl State {
 
     /// Finishes every operation that needs no step of the schedule.
     pub(crate) fn settle(&mut self) {
-        while let Some(work) = self.queues.pop_automatic() {
+        while let Some(work) = self.queues.pop_automatic().or_else(|| self.pop_word_wait()) {
             match work {
                 Work::Stamp(time) => _ = time.set(Instant::now()),
                 Work::Free(address) => self.finish_free(address),

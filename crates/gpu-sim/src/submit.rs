@@ -135,7 +135,7 @@ impl State {
         self.push_task(stream, action, extents, if valid { Verdict::Run } else { Verdict::Skip });
     }
 
-    fn push_task(
+    pub(crate) fn push_task(
         &mut self,
         stream: StreamId,
         action: Action,

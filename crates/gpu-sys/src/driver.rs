@@ -3,6 +3,8 @@
 use std::ffi::{CStr, c_void};
 use std::fmt;
 use std::ops::{BitOr, RangeInclusive};
+#[cfg(unix)]
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use crate::{
     Address, Annotation, CaptureMode, DriverError, DriverResult, LaunchShape, PageOptions, Pitched,
@@ -558,6 +560,55 @@ pub unsafe trait Driver: Send + Sync + 'static {
     /// `address`, whichever library made it. It is allowed during a capture.
     fn allocation_at(&self, device: u32, address: Address) -> DriverResult<crate::Allocation> {
         Err(DriverError::unsupported("cuMemGetAddressRange_v2"))
+    }
+
+    /// `cuDeviceGetUuid_v2`: what a GPU, or a MIG instance, is called in every process. Makes no context.
+    fn device_uuid(&self, device: u32) -> DriverResult<[u8; 16]> {
+        Err(DriverError::unsupported("cuDeviceGetUuid_v2"))
+    }
+    /// `cuMemExportToShareableHandle`, of an [exportable](PageOptions::exportable) page. The descriptor
+    /// and each copy of it keep the memory alive.
+    #[cfg(unix)]
+    unsafe fn page_export(&self, device: u32, page: RawPage) -> DriverResult<OwnedFd> {
+        Err(DriverError::unsupported("cuMemExportToShareableHandle"))
+    }
+    /// `cuMemImportFromShareableHandle`: a handle to an exported page, to be released like any other.
+    /// It does not need the descriptor afterwards.
+    #[cfg(unix)]
+    fn page_import(&self, device: u32, descriptor: BorrowedFd<'_>) -> DriverResult<RawPage> {
+        Err(DriverError::unsupported("cuMemImportFromShareableHandle"))
+    }
+    /// `cuMemSetAccess`: as [`grant_access`](Self::grant_access), but `device` may only read, whatever
+    /// it was granted before. No queued work may write the range.
+    unsafe fn grant_read_access(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuMemSetAccess"))
+    }
+    /// `cuStreamWaitValue64`: later work waits until the aligned word of pinned memory at `address` is at
+    /// least `value`, by the sign of their difference. Nothing ends the wait if the word never gets there.
+    unsafe fn stream_wait_value64(
+        &self,
+        device: u32,
+        stream: RawStream,
+        address: Address,
+        value: u64,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuStreamWaitValue64_v2"))
+    }
+    /// `cuStreamWriteValue32`, to an aligned word of pinned memory. Whoever sees the value also sees what
+    /// the stream's earlier work wrote.
+    unsafe fn stream_write_value32(
+        &self,
+        device: u32,
+        stream: RawStream,
+        address: Address,
+        value: u32,
+    ) -> DriverResult<()> {
+        Err(DriverError::unsupported("cuStreamWriteValue32_v2"))
     }
 
     /// The collectives that work on this driver's streams. CUDA loads NCCL at the first call.

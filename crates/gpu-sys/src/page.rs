@@ -6,6 +6,7 @@
 #[non_exhaustive]
 pub struct PageOptions {
     on_host: bool,
+    exportable: bool,
 }
 
 impl PageOptions {
@@ -14,7 +15,17 @@ impl PageOptions {
     /// Unlike `cuMemHostAlloc` and `cuMemFreeHost`, creating and releasing such a page neither
     /// waits for the device nor holds up other threads' launches.
     pub const fn on_host() -> Self {
-        Self { on_host: true }
+        Self { on_host: true, exportable: false }
+    }
+
+    /// A page of the device's memory that can be exported to another process as a file descriptor.
+    pub const fn exportable() -> Self {
+        Self { on_host: false, exportable: true }
+    }
+
+    /// Whether the page can be exported.
+    pub const fn is_exportable(self) -> bool {
+        self.exportable
     }
 
     /// Whether the page is host memory.

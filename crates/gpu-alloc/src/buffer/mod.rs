@@ -153,6 +153,22 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
         self.free()
     }
 
+    /// Whether a graph, or a capture under way, may still use it.
+    #[doc(hidden)]
+    pub fn is_held_by_a_graph(&self) -> Result<bool> {
+        self.storage.is_held_by_a_graph()
+    }
+
+    /// Drops a buffer from [`from_raw`](Self::from_raw) with no wait by the stream that it was given.
+    ///
+    /// # Safety
+    ///
+    /// No graph may hold it, and the caller must order whatever comes next after all of its uses.
+    #[doc(hidden)]
+    pub unsafe fn drop_unordered(mut self) {
+        self.storage.forget_uses();
+    }
+
     /// The same bytes as elements of another type. Fails, and frees the buffer, unless they make
     /// whole and aligned elements.
     pub fn into_cast<U: Pod>(self) -> Result<Buffer<U, K>> {

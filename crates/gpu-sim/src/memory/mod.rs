@@ -6,6 +6,9 @@
 
 mod allocation;
 mod contents;
+mod exit;
+#[cfg(unix)]
+mod export;
 mod host;
 mod host_pages;
 mod paging;
@@ -15,6 +18,7 @@ mod sharing;
 mod translate;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::{Index, IndexMut};
 
 use gpu_sys::{Address, MemoryKind, Properties, RawPage, RawPool, Status};
 
@@ -86,12 +90,30 @@ impl Budget {
     }
 }
 
+/// One for each GPU, found by the ordinal that any process has for it.
+struct Budgets(Vec<Budget>);
+
+impl Index<usize> for Budgets {
+    type Output = Budget;
+
+    fn index(&self, ordinal: usize) -> &Budget {
+        &self.0[ordinal % self.0.len()]
+    }
+}
+
+impl IndexMut<usize> for Budgets {
+    fn index_mut(&mut self, ordinal: usize) -> &mut Budget {
+        let gpus = self.0.len();
+        &mut self.0[ordinal % gpus]
+    }
+}
+
 pub(crate) struct Memory {
     regions: BTreeMap<Address, Region>,
     /// Freed host regions that are still kept, oldest first, with their sizes.
     quarantine: VecDeque<(Address, u64)>,
     next: u64,
-    devices: Vec<Budget>,
+    devices: Budgets,
     host: Budget,
     pub(crate) limit: u64,
     /// The free memory below which a device's pages cannot be granted.
@@ -99,6 +121,12 @@ pub(crate) struct Memory {
     pub(crate) contents: Contents,
     pub(crate) pools: pool::Pools,
     pages: BTreeMap<RawPage, Page>,
+    /// How many handles and descriptors hold each exportable page, by its physical position.
+    holders: BTreeMap<u64, usize>,
+    #[cfg(unix)]
+    exports: Vec<export::Export>,
+    /// Each mapping, with a device that may only read it.
+    read_only: BTreeSet<(Address, u32)>,
     reservations: reservation::Reservations,
     /// Each device, with another whose plain allocations it can reach.
     peers: BTreeSet<(u32, u32)>,
@@ -113,13 +141,17 @@ impl Memory {
             regions: BTreeMap::new(),
             quarantine: VecDeque::new(),
             next: DEVICE_SPACE,
-            devices: devices.iter().map(|device| budget(device.total_memory as u64)).collect(),
+            devices: Budgets(devices.iter().map(|gpu| budget(gpu.total_memory as u64)).collect()),
             host: budget(HOST_BYTES),
             limit: u64::MAX,
             needed_to_grant: 0,
             contents: Contents::default(),
             pools: pool::Pools::default(),
             pages: BTreeMap::new(),
+            holders: BTreeMap::new(),
+            #[cfg(unix)]
+            exports: Vec::new(),
+            read_only: BTreeSet::new(),
             reservations: reservation::Reservations::default(),
             peers: BTreeSet::new(),
             pool_peers: BTreeSet::new(),

@@ -9,13 +9,21 @@ use crate::state::{Outcome, State, require};
 use crate::{Capability, ReportKind};
 
 pub(super) struct Page {
-    device: u32,
-    bytes: u64,
-    physical: u64,
+    pub(super) device: u32,
+    pub(super) bytes: u64,
+    pub(super) physical: u64,
     /// The memory, if it is the host's.
     host: Option<HostPage>,
     mappings: usize,
     released: bool,
+}
+
+impl Page {
+    /// A further handle to device memory.
+    #[cfg(unix)]
+    pub(super) fn imported(device: u32, bytes: u64, physical: u64) -> Self {
+        Self { device, bytes, physical, host: None, mappings: 0, released: false }
+    }
 }
 
 /// Who may use a mapping.
@@ -71,6 +79,9 @@ impl State {
         memory
             .pages
             .insert(handle, Page { device, bytes, physical, host, mappings: 0, released: false });
+        if options.is_exportable() {
+            memory.holders.insert(physical, 1);
+        }
         self.opened(Resource::Page(handle), device, bytes);
         if let Some(checker) = &mut self.checker {
             checker.fresh(physical..physical + bytes);
@@ -121,13 +132,21 @@ impl State {
                 require(free >= self.memory.needed_to_grant, Status::NOT_READY)?;
             }
         }
-        for (_, region) in self.memory.regions.range_mut(range) {
+        for (&start, region) in self.memory.regions.range_mut(range) {
+            self.memory.read_only.remove(&(start, device));
             if let Source::Mapping(_, Grants::Devices(granted)) = &mut region.source
                 && !granted.contains(&device)
             {
                 granted.push(device);
             }
         }
+        Ok(())
+    }
+
+    pub(crate) fn grant_read(&mut self, device: u32, address: Address, bytes: u64) -> Outcome<()> {
+        self.grant(device, address, bytes)?;
+        let mappings = self.memory.regions.range(address..address + bytes);
+        self.memory.read_only.extend(mappings.map(|(&start, _)| (start, device)));
         Ok(())
     }
 
@@ -165,6 +184,7 @@ impl State {
             {
                 range.hide(start, region.bytes);
             }
+            self.memory.read_only.retain(|&(mapping, _)| mapping != start);
             self.ledger.close(Resource::Mapping(start));
             self.edit_page(page, |page| page.mappings -= 1);
         }
@@ -196,11 +216,16 @@ impl State {
     }
 
     /// A page that has not been released.
-    fn page(&mut self, handle: RawPage) -> Outcome<&Page> {
+    pub(super) fn page(&mut self, handle: RawPage) -> Outcome<&Page> {
         if self.memory.pages.get(&handle).is_none_or(|page| page.released) {
             return Err(self.not_live("page", handle.0, Status::INVALID_VALUE));
         }
         self.memory.pages.get(&handle).ok_or(Status::INVALID_VALUE)
+    }
+
+    /// Takes away a handle with all of its mappings, which the caller has removed.
+    pub(super) fn abandon_page(&mut self, handle: RawPage) {
+        self.edit_page(handle, |page| (page.released, page.mappings) = (true, 0));
     }
 
     /// Frees the page if `edit` takes away the last reference to it.
@@ -210,13 +235,20 @@ impl State {
         edit(page);
         if let Page { released: true, mappings: 0, device, bytes, physical, .. } = *page {
             memory.pages.remove(&handle);
-            let budget = if on_host(physical) {
-                &mut memory.host
-            } else {
-                &mut memory.devices[device as usize]
-            };
-            budget.used -= bytes;
-            self.discard(physical..physical + bytes);
+            self.let_go(device, physical, bytes);
         }
+    }
+
+    /// Frees a page's memory, unless another handle or a descriptor holds it.
+    pub(super) fn let_go(&mut self, device: u32, physical: u64, bytes: u64) {
+        let memory = &mut self.memory;
+        if let Some(holders @ 2..) = memory.holders.remove(&physical) {
+            memory.holders.insert(physical, holders - 1);
+            return;
+        }
+        let budget =
+            if on_host(physical) { &mut memory.host } else { &mut memory.devices[device as usize] };
+        budget.used -= bytes;
+        self.discard(physical..physical + bytes);
     }
 }

@@ -59,6 +59,7 @@ impl State {
             let (kind, clock) = (ReportKind::FreeInFlight, Default::default());
             self.reports.add(checker.region_ends(address, kind, &actor, &clock));
         }
+        self.words.forget(address);
         self.memory.host.used -= self.memory.regions.remove(&address).map_or(0, |gone| gone.bytes);
         self.ledger.close(Resource::Memory(address));
         Ok(())

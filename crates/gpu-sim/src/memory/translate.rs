@@ -72,6 +72,10 @@ impl Memory {
             if let Some(why) = refusal(self, region, reach) {
                 return Err(Report::new(ReportKind::OutOfBounds, format!("{at:#x} is {why}")));
             }
+            if access.writes && self.is_read_only(start, region, reach) {
+                let summary = format!("{at:#x} is mapped for reading only");
+                return Err(Report::new(ReportKind::OutOfBounds, summary));
+            }
             let (offset, backing) = (at - start, region.physical);
             let bytes = left.min(region.bytes - offset);
             if bytes < left && !matches!(region.source, Source::Mapping(..)) {
@@ -90,6 +94,17 @@ impl Memory {
             (at, left) = (at + bytes, left - bytes);
         }
         Ok(Extent { access, pieces })
+    }
+
+    fn is_read_only(&self, start: Address, region: &Region, reach: Reach) -> bool {
+        let only_reads = |&device: &u32| self.read_only.contains(&(start, device));
+        match (&region.source, reach) {
+            (_, Reach::Kernel { device, .. }) => only_reads(&device),
+            (Source::Mapping(_, Grants::Devices(granted)), Reach::Copy | Reach::Fill) => {
+                granted.iter().all(only_reads)
+            }
+            _ => false,
+        }
     }
 
     /// Whether the memory that was found at enqueue is still there.

@@ -12,6 +12,8 @@ mod faults;
 mod host_pages;
 mod kernels;
 mod model;
+#[cfg(target_os = "linux")]
+mod processes;
 mod quirks;
 mod rig;
 mod scale;

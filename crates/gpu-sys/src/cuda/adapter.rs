@@ -7,6 +7,8 @@
 
 use std::ffi::{CStr, c_void};
 use std::ops::RangeInclusive;
+#[cfg(unix)]
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUmem_advise::*, CUmemPool_attribute::*};
@@ -581,6 +583,58 @@ unsafe impl Driver for Cuda {
 
     unsafe fn unmap(&self, device: u32, address: Address, bytes: usize) -> DriverResult<()> {
         within!(self, device, cuMemUnmap(address, bytes))
+    }
+
+    fn device_uuid(&self, device: u32) -> DriverResult<[u8; 16]> {
+        let (device, mut uuid) = (self.device(device)?, [0; 16]);
+        unsafe { call!(self.api, cuDeviceGetUuid_v2(&mut uuid, device)) }.map(|()| uuid)
+    }
+
+    #[cfg(unix)]
+    unsafe fn page_export(&self, device: u32, page: RawPage) -> DriverResult<OwnedFd> {
+        let (kind, mut raw) = (super::paging::DESCRIPTOR, -1);
+        within!(self, device, cuMemExportToShareableHandle(&mut raw, page.0, kind, 0))?;
+        Ok(unsafe { OwnedFd::from_raw_fd(raw) })
+    }
+
+    #[cfg(unix)]
+    fn page_import(&self, device: u32, descriptor: BorrowedFd<'_>) -> DriverResult<RawPage> {
+        let (kind, raw) = (super::paging::DESCRIPTOR, descriptor.as_raw_fd() as *mut c_void);
+        within!(self, device, cuMemImportFromShareableHandle(&mut page, raw, kind) => page = 0)
+            .map(RawPage)
+    }
+
+    unsafe fn grant_read_access(
+        &self,
+        device: u32,
+        address: Address,
+        bytes: usize,
+    ) -> DriverResult<()> {
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ;
+        let read = sys::CUmemAccessDesc { flags, ..read_write(device) };
+        within!(self, device, cuMemSetAccess(address, bytes, &read, 1))
+    }
+
+    unsafe fn stream_wait_value64(
+        &self,
+        device: u32,
+        stream: RawStream,
+        address: Address,
+        value: u64,
+    ) -> DriverResult<()> {
+        // No flag means `CU_STREAM_WAIT_VALUE_GEQ`.
+        within!(self, device, cuStreamWaitValue64_v2(stream.into(), address, value, 0))
+    }
+
+    unsafe fn stream_write_value32(
+        &self,
+        device: u32,
+        stream: RawStream,
+        address: Address,
+        value: u32,
+    ) -> DriverResult<()> {
+        // No flag means a memory barrier before the write.
+        within!(self, device, cuStreamWriteValue32_v2(stream.into(), address, value, 0))
     }
 
     fn allocation_at(&self, device: u32, address: Address) -> DriverResult<crate::Allocation> {

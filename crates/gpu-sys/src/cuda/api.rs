@@ -174,6 +174,11 @@ entry_points! {
     by_version {
         cuStreamGetId(CUstream, *mut c_ulonglong);
         cuStreamGetCaptureInfo_v2(CUstream, *mut c_uint, *mut c_ulonglong, *mut CUgraph, *mut *const CUgraphNode, *mut usize);
+        cuDeviceGetUuid_v2(*mut [u8; 16], CUdevice);
+        cuStreamWaitValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
+        cuStreamWriteValue32_v2(CUstream, CUdeviceptr, u32, c_uint);
+        cuMemExportToShareableHandle(*mut c_int, CUmemGenericAllocationHandle, c_uint, c_ulonglong);
+        cuMemImportFromShareableHandle(*mut CUmemGenericAllocationHandle, *mut c_void, c_uint);
         cuCtxRecordEvent(CUcontext, CUevent);
         cuEventElapsedTime(*mut f32, CUevent, CUevent);
         cuMemcpyBatchAsync(*const CUdeviceptr, *const CUdeviceptr, *const usize, usize, *const CopyAttributes, *const usize, usize, *mut usize, CUstream);

@@ -14,6 +14,8 @@ const HOST_PAGES_SINCE: Version = Version::new(12, 2);
 pub(super) const HOST_NUMA_ID: u32 = 134;
 /// `CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED`.
 const HOST_PAGES_SUPPORTED: u32 = 141;
+/// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
+pub(super) const DESCRIPTOR: u32 = 1;
 
 /// A `CUmemLocation`.
 #[derive(Clone, Copy)]
@@ -75,7 +77,8 @@ impl Cuda {
             Place::device(device)
         };
         let kind = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        Ok(PageProperties { kind, handle_types: 0, place, win32_metadata: 0, flags: [0; 8] })
+        let handle_types = if options.is_exportable() { DESCRIPTOR } else { 0 };
+        Ok(PageProperties { kind, handle_types, place, win32_metadata: 0, flags: [0; 8] })
     }
 
     /// # Safety

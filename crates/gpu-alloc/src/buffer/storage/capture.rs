@@ -44,6 +44,11 @@ impl Storage {
         self.uses.get().map_or(Ok(false), |uses| Ok(uses.lock()?.graphs.is_some()))
     }
 
+    pub(crate) fn is_held_by_a_graph(&self) -> Result<bool> {
+        let Some(uses) = self.uses.get() else { return Ok(false) };
+        Ok(uses.lock()?.graphs.as_ref().is_some_and(|graphs| graphs.is_held()))
+    }
+
     /// If a graph holds the buffer, moves all of it into the record, for the last graph to free.
     /// Says whether it did.
     ///

@@ -115,6 +115,11 @@ impl Storage {
         Ok(())
     }
 
+    /// Leaves the drop nothing to order.
+    pub(crate) fn forget_uses(&mut self) {
+        self.uses.take();
+    }
+
     pub(crate) fn hand_off(&mut self) -> Result<()> {
         self.home()?.expect_no_foreign_capture("a hand-off")?;
         let mut uses = self.uses()?;

@@ -38,6 +38,8 @@ mod memory;
 mod modules;
 mod paging;
 mod pools;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod streams;
 mod transfers;
 
