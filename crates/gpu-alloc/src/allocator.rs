@@ -75,6 +75,15 @@ pub struct Request {
     pub(crate) whole_pages: bool,
     /// Those should be one page, which is the quickest to map.
     pub(crate) one_page: bool,
+    pub(crate) purpose: Purpose,
+}
+
+/// Who a request is for. A region must know, since only this crate's own types check that it is awake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Raw,
+    Buffer,
+    GraphPool,
 }
 
 impl Request {
@@ -112,6 +121,7 @@ impl Request {
             limit: None,
             whole_pages: false,
             one_page: false,
+            purpose: Purpose::Raw,
         })
     }
 
@@ -166,6 +176,10 @@ impl Request {
 
     pub(crate) fn of_one_page(self) -> Self {
         Self { one_page: true, ..self }
+    }
+
+    pub(crate) fn for_purpose(self, purpose: Purpose) -> Self {
+        Self { purpose, ..self }
     }
 
     pub(crate) fn of_whole_pages(self) -> Self {

@@ -26,6 +26,7 @@
 //! | [`Buffered`] | Keeps freed blocks whole, over any other allocator |
 //! | [`Direct`] | One driver allocation a block: device, pinned or managed |
 //! | [`DriverPool`] | The driver's stream-ordered pool |
+//! | [`Region`] | A heap that sleeps: it gives its pages back and keeps its addresses |
 //! | [`limit`](Memory::limit), [`retry`](Memory::retry) | Bound the footprint; wait or make room when it is full |
 //! | [`counted`](Memory::counted), [`logged`](Memory::logged), [`tracked`](Memory::tracked) | Peaks; a trace to replay; leaks with their call sites |
 //!
@@ -49,6 +50,7 @@ mod memory;
 mod paged;
 mod peers;
 mod placement;
+mod region;
 mod snapshot;
 mod source;
 mod sync;
@@ -81,6 +83,7 @@ pub use memory::Memory;
 #[doc(hidden)]
 pub use paged::{HeapPage, PagedRange};
 pub use peers::{allow_peer_access, has_peer_access};
+pub use region::{Contents, Region};
 pub use snapshot::Snapshot;
 #[doc(hidden)]
 pub use source::DirectAllocation;

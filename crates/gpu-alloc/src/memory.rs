@@ -14,6 +14,7 @@ use crate::allocator::check_device;
 use crate::buffer::Storage;
 use crate::graph::PoolCount;
 use crate::heap::{Account, HeapHandle, Terms};
+use crate::region::Gate;
 use crate::source::Outside;
 use crate::{Allocator, Block, Buffer, Kind, OnDevice, Rejected, Request, Usage};
 
@@ -32,6 +33,8 @@ pub struct Memory<K: Kind = OnDevice> {
     outside_source: bool,
     /// The bytes that graph pools have taken. Adaptors share the count of their upstream.
     pub(crate) in_graph_pools: Arc<PoolCount>,
+    /// Set if the source is a region.
+    pub(crate) gate: Option<Arc<Gate>>,
     /// Keeps the allocator past its last handle while another library is capturing.
     _last_handle: Arc<AfterCaptures<Arc<dyn Allocator>>>,
     kind: PhantomData<K>,
@@ -59,6 +62,7 @@ impl<K: Kind> Memory<K> {
             account: None,
             outside_source: false,
             in_graph_pools: Arc::default(),
+            gate: None,
             kind: PhantomData,
         }
     }
@@ -187,7 +191,7 @@ impl<K: Kind> Memory<K> {
     #[inline(never)]
     #[track_caller]
     fn storage<T>(&self, len: usize, align: usize, stream: &Stream) -> Result<Storage> {
-        let request = Request::array::<T>(len)?.aligned(align)?;
+        let request = self.vouch(Request::array::<T>(len)?.aligned(align)?);
         check_device(self.device(), K::KIND, stream)?;
         if request.bytes() == 0 {
             return Ok(Storage::internal(0, 0, stream, ()));
@@ -203,7 +207,11 @@ impl<K: Kind> Memory<K> {
                 // SAFETY: the heap has just allocated it on this stream.
                 Ok(unsafe { Storage::from_heap(allocated, stream) })
             }
-            None => Storage::from_allocator(self.allocator(), &request, stream),
+            None => {
+                let _permit = self.admit()?;
+                let storage = Storage::from_allocator(self.allocator(), &request, stream)?;
+                self.enrol(&storage).map(|()| storage)
+            }
         }
     }
 }

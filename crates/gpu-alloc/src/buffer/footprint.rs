@@ -12,6 +12,7 @@ use super::graphs::CaptureId;
 use super::mode::Mode;
 use super::record::{Hold, Record};
 use super::uses::Uses;
+use crate::region::Gate;
 use crate::sync::Mutex;
 
 /// The graphs that share one pool.
@@ -35,6 +36,8 @@ struct State {
     /// All of the pool's memory that the capture was given, sorted and merged at its end.
     used: Vec<Range<Address>>,
     kept_bytes: usize,
+    /// The regions that its memory lies in, each with whether it writes there.
+    regions: Vec<(Arc<Gate>, bool)>,
 }
 
 struct Entry {
@@ -90,6 +93,16 @@ impl Footprint {
         let mut state = self.state.lock()?;
         state.used.extend_from_slice(&ranges);
         state.born.push((Arc::downgrade(record), ranges));
+        Ok(())
+    }
+
+    /// Notes that the capture uses memory behind `gate`.
+    pub(crate) fn uses_region(&self, gate: &Arc<Gate>, writes: bool) -> Result<()> {
+        let regions = &mut self.state.lock()?.regions;
+        match regions.iter_mut().find(|(known, _)| Arc::ptr_eq(known, gate)) {
+            Some((_, known)) => *known |= writes,
+            None => regions.push((gate.clone(), writes)),
+        }
         Ok(())
     }
 
@@ -171,6 +184,8 @@ impl Attachment for Footprint {
 
     fn replay(&self, stream: &Stream, launch: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         let state = self.state.lock()?;
+        let permits = state.regions.iter().map(|(gate, writes)| gate.admit(*writes));
+        let _permits = permits.collect::<Result<Vec<_>>>()?;
         // They stay locked until the replay is queued, so that no fence can slip in before it.
         let mut locked = Vec::with_capacity(state.entries.len());
         for Entry { record, role } in state.entries.values() {

@@ -14,11 +14,11 @@ use crate::{HostVisible, Kind};
 impl<'a> Span<'a> {
     #[inline]
     pub(super) fn on_stream(self, mode: Mode, stream: &Stream) -> Result<Access<'a>> {
-        self.storage.use_on(stream, mode, self.part())?;
+        let permit = self.storage.use_on(stream, mode, self.part())?;
         if let Some(guard) = self.storage.guard() {
             guard.on_stream(stream, self.as_use(mode))?;
         }
-        Ok(Access::new(self))
+        Ok(Access::new(self, permit))
     }
 
     /// Blocks until the host may use the `len` elements.
@@ -100,6 +100,12 @@ macro_rules! readable {
             #[doc(hidden)]
             pub fn is_borrowed(&self) -> bool {
                 self.span().storage.is_borrowed()
+            }
+
+            /// Whether it is a region's, so that other pages may come to lie under its addresses.
+            #[doc(hidden)]
+            pub fn may_sleep(&self) -> Result<bool> {
+                Ok(self.span().storage.gate()?.is_some())
             }
 
             /// Borrows the elements in `range`.

@@ -23,7 +23,7 @@ use bytemuck::Pod;
 pub use chunks::ChunksMut;
 pub(crate) use footprint::{Footprint, Siblings};
 use gpu_core::sys::Address;
-use gpu_core::{Result, Stream};
+use gpu_core::{Error, Result, Stream};
 pub use guarded::{Guard, Use};
 pub(crate) use storage::Storage;
 pub use view::{Access, AsView, AsViewMut, View, ViewMut};
@@ -148,7 +148,11 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     pub fn free_on(mut self, stream: &Stream) -> Result<()> {
         // A capture's stream has no order to free in, and a use would make the graph keep the buffer.
         if stream.as_capture().is_none() {
-            self.write_on(stream)?;
+            match self.write_on(stream) {
+                // The sleep has waited for all of its uses, or will before it releases anything.
+                Ok(_) | Err(Error::Asleep { .. }) => {}
+                Err(error) => return Err(error),
+            }
         }
         self.free()
     }

@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use gpu_core::internal::PassiveStream;
+use gpu_core::internal::{PassiveStream, Permit};
 use gpu_core::sys::Address;
 use gpu_core::{Result, Stream};
 use gpu_event::Event;
@@ -15,6 +15,7 @@ use gpu_event::Event;
 use super::completion::{ALL, Completions, overlap};
 use super::graphs::InGraphs;
 use super::mode::Mode;
+use crate::region::Gate;
 
 /// Up to this many readers, none is looked at to see whether it has finished.
 const FEW_READERS: usize = 8;
@@ -39,6 +40,8 @@ pub(crate) struct Uses {
     /// Set if its memory is borrowed for one call, so that no graph may take it: every stream that has
     /// used it.
     pub(super) scope_users: Option<Vec<Stream>>,
+    /// Set if its memory is a region's.
+    pub(super) gate: Option<Arc<Gate>>,
 }
 
 impl Uses {
@@ -52,7 +55,14 @@ impl Uses {
             completions: Completions::default(),
             graphs: None,
             scope_users: None,
+            gate: None,
         }
+    }
+
+    /// If the memory is a region's, fails while that is asleep, and otherwise keeps it awake.
+    pub(super) fn admit(&self, mode: Mode) -> Result<Option<Permit>> {
+        let Some(gate) = &self.gate else { return Ok(None) };
+        Ok(Some(gate.admit(mode == Mode::Write).inspect(Permit::keep_while_queuing)?))
     }
 
     pub(super) fn note_scope_user(&mut self, stream: &Stream) {

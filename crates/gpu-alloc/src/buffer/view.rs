@@ -6,6 +6,7 @@ use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use gpu_core::internal::Permit;
 use gpu_core::sys::Address;
 use gpu_core::{Error, Result};
 use gpu_event::Event;
@@ -221,20 +222,29 @@ pub trait AsViewMut<T: Pod>: AsView<T> {
 }
 
 /// Permission to use memory on one stream. Queue the work before this goes out of scope: the borrow
-/// is what keeps a conflicting use from being fenced too early. Nothing happens on drop.
+/// is what keeps a conflicting use from being fenced too early. It also keeps a [`Region`](crate::Region)
+/// from sleeping. Nothing else happens on drop.
 ///
 /// It does not cover work in a capture that another library begins afterwards, which may replay later.
 #[derive(Debug)]
 pub struct Access<'a> {
     address: Address,
     bytes: usize,
+    /// It has no lifetime, so its drop does not prolong the borrow.
+    _permit: Option<Permit>,
     borrow: PhantomData<&'a ()>,
 }
 
 impl<'a> Access<'a> {
     #[inline]
-    pub(super) fn new(span: Span<'a>) -> Self {
-        Self { address: span.address, bytes: span.bytes, borrow: PhantomData }
+    pub(super) fn new(span: Span<'a>, permit: Option<Permit>) -> Self {
+        Self { address: span.address, bytes: span.bytes, _permit: permit, borrow: PhantomData }
+    }
+
+    /// Its address and its permit, for a holder that keeps the buffer borrowed by other means.
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn detached(self) -> (Address, Option<Permit>) {
+        (self.address, self._permit)
     }
 
     /// The first byte, for a kernel argument or a library call.

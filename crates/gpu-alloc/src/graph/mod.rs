@@ -14,6 +14,7 @@ pub(crate) use holding::{PageBlock, PoolCount};
 pub use pool::{GraphMemory, GraphPool};
 use store::{Store, Users};
 
+use crate::allocator::Purpose;
 use crate::buffer::{Footprint, Storage};
 use crate::{Kind, Memory, Request};
 
@@ -33,9 +34,16 @@ pub(crate) fn allocate<K: Kind>(
     if K::KIND != MemoryKind::Device {
         return Storage::from_allocator(memory.allocator(), request, stream);
     }
+    let (_permit, mut request) = (memory.admit()?, *request);
+    if let Some(gate) = &memory.gate {
+        // A temporary leaves no other trace in the graph.
+        footprint.uses_region(gate, true)?;
+        request = request.for_purpose(Purpose::GraphPool);
+    }
     let pool = capture.attachment(|| PoolMemory(Store::new(stream, Users::OneGraph)))?;
-    let (block, canonical) = pool.0.take(memory, request)?;
+    let (block, canonical) = pool.0.take(memory, &request)?;
     let storage = Storage::internal(request.place(block.start), request.bytes(), stream, block);
+    memory.enrol(&storage)?;
     footprint.allocated(storage.born_in(footprint.id())?, canonical)?;
     Ok(storage)
 }

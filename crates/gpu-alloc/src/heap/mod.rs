@@ -16,6 +16,7 @@
 //! | `ledger` | The accounts of limits, counters and budgets |
 //! | `state` | All of these behind their locks |
 //! | `trim`, `reclaim`, `miss`, `charge` | Giving memory back; serving what a lane could not, and counting it |
+//! | `sleep` | What a region asks of its heap |
 //! | `handle`, `account` | The `Allocator`s, and how long a heap lives |
 //! | `public`, `builder`, `raw` | The interfaces, by buffer and by address |
 //!
@@ -36,11 +37,13 @@ mod raw;
 mod reclaim;
 mod settings;
 mod slack;
+mod sleep;
 mod state;
 mod statistics;
 mod trim;
 
 pub(crate) use account::Account;
+pub(crate) use backing::is_refusal;
 pub use builder::HeapBuilder;
 pub(crate) use handle::{HeapHandle, HeapRef};
 pub(crate) use ledger::{Figures, Terms};

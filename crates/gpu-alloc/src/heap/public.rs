@@ -38,6 +38,10 @@ impl<K: Kind> Heap<K> {
         Ok(())
     }
 
+    pub(crate) fn handle(&self) -> &Arc<HeapHandle> {
+        &self.handle
+    }
+
     /// Figures on its inner workings.
     pub fn heap_statistics(&self) -> Result<HeapStatistics> {
         self.handle.statistics()

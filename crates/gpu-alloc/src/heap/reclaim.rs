@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gpu_core::Result;
-use gpu_core::internal::{Cache, Effort};
+use gpu_core::internal::{Cache, Effort, Permit};
 
 use super::depot::Behind;
 use super::state::{HeapState, Locked};
@@ -14,10 +14,12 @@ const GRACE: Duration = Duration::from_micros(500);
 
 impl Cache for HeapState {
     fn unused(&self) -> Result<usize> {
+        let Ok(_permit) = self.stay_awake() else { return Ok(0) };
         self.usage().map(|usage| usage.held.saturating_sub(usage.live))
     }
 
     fn give_back(&self, bytes: usize, effort: Effort) -> Result<usize> {
+        let Ok(_permit) = self.stay_awake() else { return Ok(0) };
         let (on_slabs, bytes) = (self.upstream_lock.is_some(), bytes as u64);
         let blocked = effort != Effort::Finished && self.device.may_be_blocked();
         if on_slabs && (effort == Effort::Finished || blocked) {
@@ -68,6 +70,11 @@ impl HeapState {
             central.depot.poll(&mut marked)?;
         }
         Ok(released + self.release_finished(central, bytes - released)?)
+    }
+
+    /// Fails if it is a sleeping region's heap, which has nothing to give and may be frozen.
+    fn stay_awake(&self) -> Result<Option<Permit>> {
+        self.gate.get().map(|gate| gate.admit(false)).transpose()
     }
 
     fn release_finished(&self, central: &mut Locked<'_>, bytes: u64) -> Result<u64> {

@@ -1,7 +1,7 @@
 //! The parts of a heap, behind their locks.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use crossbeam_utils::CachePadded;
 use gpu_core::sys::MemoryKind;
@@ -14,6 +14,7 @@ use super::ledger::Ledger;
 use super::settings::Settings;
 use super::slack::Slack;
 use super::statistics::HeapStatistics;
+use crate::region::Gate;
 use crate::snapshot::{Segment, Snapshot};
 use crate::sync::{Mutex, MutexGuard};
 use crate::{Issuer, Usage};
@@ -33,6 +34,8 @@ pub(crate) struct HeapState {
     central: CachePadded<Mutex<Central>>,
     /// With slabs: held through a miss, and taken before the central lock.
     pub(super) upstream_lock: Option<UpstreamLock>,
+    /// Set if it is a region's heap.
+    pub(super) gate: OnceLock<Arc<Gate>>,
 }
 
 /// What the lanes share.
@@ -107,6 +110,7 @@ impl HeapState {
             this: this.clone(),
             central: Mutex::new(central).into(),
             upstream_lock,
+            gate: OnceLock::new(),
         })
     }
 
@@ -116,7 +120,7 @@ impl HeapState {
 
     /// The free bytes of the device, if that is where the memory is and the figure can be trusted. An
     /// integrated GPU counts the host's page cache as taken.
-    pub(super) fn free_on_device(&self) -> Result<Option<u64>> {
+    pub(crate) fn free_on_device(&self) -> Result<Option<u64>> {
         let applies = self.kind == MemoryKind::Device && !self.device.properties().integrated;
         applies.then(|| Ok(self.device.memory_info()?.free as u64)).transpose()
     }

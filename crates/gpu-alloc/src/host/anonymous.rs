@@ -79,7 +79,7 @@ fn touch(memory: &mut [u8], near: Option<Cores>) {
 }
 
 /// The least of the host's available memory and its container's limit.
-fn room() -> Option<usize> {
+pub(crate) fn room() -> Option<usize> {
     let files = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
     let limits =
         files.into_iter().filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok());

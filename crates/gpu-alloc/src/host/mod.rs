@@ -9,5 +9,11 @@ mod anonymous;
 mod cores;
 
 #[cfg(target_os = "linux")]
-pub(crate) use anonymous::Anonymous;
+pub(crate) use anonymous::{Anonymous, room};
 pub use cores::Cores;
+
+/// Nothing says how much of the host's memory is available.
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn room() -> Option<usize> {
+    None
+}

@@ -9,7 +9,7 @@ use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, LaunchArgs, PushKernelArg,
     SyncOnDrop,
 };
-use gpu_core::internal::twice;
+use gpu_core::internal::{Permit, twice};
 use gpu_core::sys::Address;
 use gpu_core::{Device, Error, Result};
 
@@ -22,8 +22,8 @@ impl CudarcStream {
     pub fn read<'a, T: Pod, V: AsView<T>>(&'a self, from: &'a V) -> Result<CudarcRead<'a, T>> {
         let view = from.as_view();
         self.admit::<V::Kind>(view.device())?;
-        let address = view.read_on(self)?.address();
-        Ordered::new(self, address, view).map(CudarcRead)
+        let access = view.read_on(self)?.detached();
+        Ordered::new(self, access, view).map(CudarcRead)
     }
 
     /// Orders this stream after every use of a buffer or view, and gives it to cudarc to write.
@@ -33,8 +33,8 @@ impl CudarcStream {
     ) -> Result<CudarcWrite<'a, T>> {
         let mut view = to.as_view_mut();
         self.admit::<V::Kind>(view.device())?;
-        let address = view.write_on(self)?.address();
-        Ordered::new(self, address, view.as_view()).map(CudarcWrite)
+        let access = view.write_on(self)?.detached();
+        Ordered::new(self, access, view.as_view()).map(CudarcWrite)
     }
 
     fn admit<K: Kind>(&self, device: &Device) -> Result<()> {
@@ -89,6 +89,8 @@ struct Ordered<'a, T> {
     len: usize,
     /// Replays are ordered against `stream` alone.
     in_graph: bool,
+    /// Keeps a region awake.
+    _permit: Option<Permit>,
     /// Neither `Send` nor `Sync`: on another thread, the per-thread stream is another stream.
     marker: PhantomData<*const T>,
 }
@@ -96,11 +98,11 @@ struct Ordered<'a, T> {
 impl<'a, T: Pod> Ordered<'a, T> {
     fn new<K: Kind>(
         stream: &'a CudarcStream,
-        address: Address,
+        (address, permit): (Address, Option<Permit>),
         of: View<'_, T, K>,
     ) -> Result<Self> {
         let (len, in_graph) = (of.len(), of.is_in_graph()?);
-        Ok(Self { stream, address, len, in_graph, marker: PhantomData })
+        Ok(Self { stream, address, len, in_graph, _permit: permit, marker: PhantomData })
     }
 }
 

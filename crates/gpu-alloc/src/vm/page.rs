@@ -1,28 +1,35 @@
 //! Physical memory.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
-use gpu_core::internal::or_leak;
+use gpu_core::internal::{lock, not_forked, or_leak};
 use gpu_core::sys::{PageOptions, RawPage};
 use gpu_core::{Device, Result};
 
 /// One physical allocation. It is mapped and released only as a whole.
+///
+/// While its space sleeps it is *vacant*: it keeps its size and its mappings' addresses, and has no memory.
 pub(crate) struct Page {
-    device: Device,
-    raw: RawPage,
+    source: Arc<PageSource>,
+    raw: Mutex<Option<RawPage>>,
     len: u64,
     serial: u64,
 }
 
+/// What the pages of one space have in common.
+pub(super) struct PageSource {
+    pub(super) device: Device,
+    pub(super) options: PageOptions,
+    /// The bytes of the pages that are not vacant.
+    pub(super) resident: AtomicU64,
+}
+
 impl Page {
-    pub(super) fn create(
-        device: &Device,
-        len: u64,
-        options: PageOptions,
-        serial: u64,
-    ) -> Result<Arc<Self>> {
-        let raw = device.driver()?.page_create_with(device.ordinal(), len as usize, options)?;
-        Ok(Arc::new(Self { device: device.clone(), raw, len, serial }))
+    pub(super) fn create(source: &Arc<PageSource>, len: u64, serial: u64) -> Result<Arc<Self>> {
+        let page = Self { source: source.clone(), raw: Mutex::new(None), len, serial };
+        page.memory()?;
+        Ok(Arc::new(page))
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -34,16 +41,40 @@ impl Page {
         self.serial
     }
 
-    pub(super) fn raw(&self) -> RawPage {
-        self.raw
+    /// Its memory, which is new if it was vacant.
+    pub(super) fn memory(&self) -> Result<RawPage> {
+        not_forked()?;
+        let (PageSource { device, options, resident }, mut raw) = (&*self.source, lock(&self.raw));
+        if let Some(raw) = *raw {
+            return Ok(raw);
+        }
+        let new =
+            device.driver()?.page_create_with(device.ordinal(), self.len as usize, *options)?;
+        resident.fetch_add(self.len, Relaxed);
+        Ok(*raw.insert(new))
+    }
+
+    /// Gives its memory to the driver, if it has any. A failure changes nothing.
+    ///
+    /// # Safety
+    ///
+    /// The driver must have no mapping of it.
+    pub(super) unsafe fn vacate(&self) -> Result<()> {
+        not_forked()?;
+        let (PageSource { device, resident, .. }, mut raw) = (&*self.source, lock(&self.raw));
+        if let Some(handle) = *raw {
+            // SAFETY: the handle is this page's own, and is forgotten next.
+            unsafe { device.driver()?.page_release(device.ordinal(), handle) }?;
+            resident.fetch_sub(self.len, Relaxed);
+            *raw = None;
+        }
+        Ok(())
     }
 }
 
 impl Drop for Page {
     fn drop(&mut self) {
-        or_leak("a page", || {
-            // SAFETY: the handle is this page's own, and every mapping would have kept it alive.
-            Ok(unsafe { self.device.driver()?.page_release(self.device.ordinal(), self.raw) }?)
-        });
+        // SAFETY: every mapping would have kept it alive.
+        or_leak("a page", || unsafe { self.vacate() });
     }
 }

@@ -1,53 +1,34 @@
-//! The table of mappings.
+//! Mapping and unmapping pages.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
-use gpu_core::internal::{lock, not_forked, or_leak};
-use gpu_core::sys::{Address, PageOptions, RawPage};
-use gpu_core::{Device, Result};
+use gpu_core::internal::{ignore_poison, lock, not_forked, or_leak};
+use gpu_core::sys::{Address, PageOptions};
+use gpu_core::{Device, Error, Result};
 
-use super::{Page, Reservation};
+use super::page::PageSource;
+use super::table::Table;
+use super::{Mapping, Page, Reservation};
 
 /// No driver's pages are smaller than the host's.
 const SMALLEST_GRANULE: usize = 4096;
 /// Access is granted to this many pages at a time, since the driver holds up other threads meanwhile.
 const GRANTED_AT_ONCE: usize = 32;
 
-/// A page at one of its addresses. It keeps both the page and the addresses alive.
-#[derive(Clone)]
-pub(crate) struct Mapping {
-    pub(crate) start: Address,
-    pub(crate) page: Arc<Page>,
-    _reservation: Arc<Reservation>,
-}
-
-impl Mapping {
-    pub(crate) fn range(&self) -> Range<Address> {
-        self.start..self.start + self.page.len()
-    }
-}
-
 /// Pages of one kind, obtained through one device, and every address at which each is mapped.
 ///
 /// Any thread may use it, and its lock is not held while pages are mapped or unmapped. Mappings that
 /// are left when it is dropped leak, because only their user can know that no work needs them.
 pub(crate) struct Space {
-    device: Device,
-    options: PageOptions,
+    source: Arc<PageSource>,
     granule: u64,
     created: AtomicU64,
-    table: Mutex<Table>,
-}
-
-#[derive(Default)]
-struct Table {
-    by_address: BTreeMap<Address, Mapping>,
-    by_page: BTreeSet<(RawPage, Address)>,
-    /// The other devices that may use every mapping.
-    peers: Vec<u32>,
+    pub(super) table: Mutex<Table>,
+    /// The name of its region, while that is asleep. Each change of the mappings holds this to read, so
+    /// whoever holds it to write has them to itself.
+    pub(super) asleep: RwLock<Option<Arc<str>>>,
 }
 
 impl Space {
@@ -56,12 +37,22 @@ impl Space {
             .driver()?
             .page_granularity_with(device.ordinal(), options)?
             .max(SMALLEST_GRANULE) as u64;
-        let (created, table) = Default::default();
-        let space = Arc::new(Self { device: device.clone(), options, granule, created, table });
+        let (resident, created, table, asleep) = Default::default();
+        let source = Arc::new(PageSource { device: device.clone(), options, resident });
+        let space = Arc::new(Self { source, granule, created, table, asleep });
         if options.is_on_host() {
             super::host::list(&space);
         }
         Ok(space)
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.source.device
+    }
+
+    /// The bytes of its pages that have memory.
+    pub(crate) fn resident(&self) -> u64 {
+        self.source.resident.load(Relaxed)
     }
 
     /// What every size and address here is a multiple of.
@@ -70,11 +61,11 @@ impl Space {
     }
 
     pub(crate) fn reserve(&self, len: u64) -> Result<Arc<Reservation>> {
-        Reservation::new(&self.device, len, self.options)
+        Reservation::new(self.device(), len, self.source.options)
     }
 
     pub(crate) fn create_page(&self, len: u64) -> Result<Arc<Page>> {
-        Page::create(&self.device, len, self.options, self.created.fetch_add(1, Relaxed))
+        Page::create(&self.source, len, self.created.fetch_add(1, Relaxed))
     }
 
     /// The least [serial number](Page::serial) that a page made from now on can have.
@@ -90,18 +81,22 @@ impl Space {
         start: Address,
         pages: &[Arc<Page>],
     ) -> Result<()> {
+        let changing = self.changing()?;
+        if let Some(region) = changing.clone() {
+            return Err(Error::Asleep { region });
+        }
         let (mut mappings, mut end) = (Vec::with_capacity(pages.len()), start);
         let mut map_all = || -> Result<()> {
             for page in pages {
-                let (ordinal, len) = (self.device.ordinal(), page.len() as usize);
+                let (ordinal, len) = (self.device().ordinal(), page.len() as usize);
                 // SAFETY: the page is live, and the driver refuses an address that is in use.
-                unsafe { self.device.driver()?.map(ordinal, end, len, page.raw()) }?;
+                unsafe { self.device().driver()?.map(ordinal, end, len, page.memory()?) }?;
                 let (page, _reservation) = (page.clone(), reservation.clone());
                 mappings.push(Mapping { start: end, page, _reservation });
                 end += len as u64;
             }
             for run in mappings.chunks(GRANTED_AT_ONCE) {
-                self.grant(self.device.ordinal(), run[0].start..run[run.len() - 1].range().end)?;
+                self.grant(self.device().ordinal(), run[0].start..run[run.len() - 1].range().end)?;
             }
             let mut table = self.lock()?;
             table.peers.iter().try_for_each(|&peer| self.grant(peer, start..end))?;
@@ -122,8 +117,11 @@ impl Space {
     ///
     /// No queued or future work may use that mapping.
     pub(crate) unsafe fn unmap(&self, start: Address) -> Result<()> {
+        let (_changing, mut table) = (self.changing()?, self.lock()?);
         // Out of the table first, so that no grant meets a mapping that has gone.
-        let Some(mapping) = self.lock()?.remove(start) else { return Ok(()) };
+        let (mapping, is_vacant) = (table.remove(start), table.vacant.remove(&start));
+        drop(table);
+        let Some(mapping) = mapping.filter(|_| !is_vacant) else { return Ok(()) };
         // SAFETY: it is one whole mapping, and the caller vouches that nothing uses it.
         let result = unsafe { self.unmap_now(mapping.range()) };
         if result.is_err() {
@@ -139,7 +137,9 @@ impl Space {
     pub(crate) fn open_to(&self, peer: u32) -> Result<()> {
         let mut table = self.lock()?;
         if !table.peers.contains(&peer) {
-            table.by_address.values().try_for_each(|mapping| self.grant(peer, mapping.range()))?;
+            let mut mapped =
+                table.by_address.values().filter(|it| !table.vacant.contains(&it.start));
+            mapped.try_for_each(|mapping| self.grant(peer, mapping.range()))?;
             table.peers.push(peer);
         }
         Ok(())
@@ -164,7 +164,7 @@ impl Space {
 
     /// Every mapping of `page`.
     pub(crate) fn mappings_of(&self, page: &Page) -> Vec<Mapping> {
-        let (table, all) = (lock(&self.table), (page.raw(), 0)..=(page.raw(), Address::MAX));
+        let (table, all) = (lock(&self.table), (page.serial(), 0)..=(page.serial(), Address::MAX));
         table
             .by_page
             .range(all)
@@ -175,16 +175,16 @@ impl Space {
 
     /// About how many host bytes the table takes.
     pub(crate) fn metadata_bytes(&self) -> usize {
-        let each = size_of::<(Address, Mapping)>() + size_of::<(RawPage, Address)>();
+        let each = size_of::<(Address, Mapping)>() + size_of::<(u64, Address)>();
         lock(&self.table).by_address.len() * each
     }
 
-    fn grant(&self, user: u32, range: Range<Address>) -> Result<()> {
+    pub(super) fn grant(&self, user: u32, range: Range<Address>) -> Result<()> {
         let len = (range.end - range.start) as usize;
-        let driver = self.device.driver()?;
+        let driver = self.device().driver()?;
         // SAFETY: every caller passes whole mappings that no other thread can unmap meanwhile.
         Ok(unsafe {
-            match self.options.is_on_host() {
+            match self.source.options.is_on_host() {
                 true => driver.grant_host_access(user, range.start, len),
                 false => driver.grant_access(user, range.start, len),
             }
@@ -194,10 +194,14 @@ impl Space {
     /// # Safety
     ///
     /// The range must be whole mappings that no queued or future work uses.
-    unsafe fn unmap_now(&self, range: Range<Address>) -> Result<()> {
+    pub(super) unsafe fn unmap_now(&self, range: Range<Address>) -> Result<()> {
         let len = (range.end - range.start) as usize;
         // SAFETY: as the caller promises.
-        Ok(unsafe { self.device.driver()?.unmap(self.device.ordinal(), range.start, len) }?)
+        Ok(unsafe { self.device().driver()?.unmap(self.device().ordinal(), range.start, len) }?)
+    }
+
+    fn changing(&self) -> Result<RwLockReadGuard<'_, Option<Arc<str>>>> {
+        not_forked().map(|()| ignore_poison(self.asleep.read()))
     }
 
     fn lock(&self) -> Result<MutexGuard<'_, Table>> {
@@ -207,25 +211,7 @@ impl Space {
 
 impl Drop for Space {
     fn drop(&mut self) {
-        let table = gpu_core::internal::ignore_poison(self.table.get_mut());
+        let table = ignore_poison(self.table.get_mut());
         std::mem::take(&mut table.by_address).into_values().for_each(std::mem::forget);
-    }
-}
-
-impl Table {
-    fn at(&self, address: Address) -> Option<&Mapping> {
-        let (_, mapping) = self.by_address.range(..=address).next_back()?;
-        mapping.range().contains(&address).then_some(mapping)
-    }
-
-    fn insert(&mut self, mapping: Mapping) {
-        self.by_page.insert((mapping.page.raw(), mapping.start));
-        self.by_address.insert(mapping.start, mapping);
-    }
-
-    fn remove(&mut self, start: Address) -> Option<Mapping> {
-        let mapping = self.by_address.remove(&start)?;
-        self.by_page.remove(&(mapping.page.raw(), start));
-        Some(mapping)
     }
 }

@@ -17,6 +17,7 @@ const PARTS: &[&str] = &[
     "reclaim",
     "miss",
     "charge",
+    "sleep",
     "handle",
     "account",
     "public",

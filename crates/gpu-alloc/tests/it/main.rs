@@ -22,6 +22,7 @@ mod raw;
 mod raw_busy;
 mod reclaim;
 mod reentry;
+mod sleep;
 mod soak;
 mod transfer;
 

@@ -43,8 +43,9 @@ impl Communicator {
         }
         expect_registering(state)?;
         // The rule must not depend on where a buffer lies, since all ranks must register or none.
-        let at_risk =
-            self.size() > 1 && allocation_at(device, buffer.address())?.is_some_and(|at| at.mapped);
+        let at_risk = buffer.may_sleep()?
+            || self.size() > 1
+                && allocation_at(device, buffer.address())?.is_some_and(|at| at.mapped);
         // SAFETY: the memory lives until the registration is undone, or the communicator has gone.
         let register = || unsafe { register(state, buffer.address(), buffer.bytes()) };
         let handle = (!at_risk).then(register).transpose()?;

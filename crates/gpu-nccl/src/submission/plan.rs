@@ -198,6 +198,12 @@ impl<'a> Plan<'a> {
         Ok(Sides { input: input.map(place), output: output.map(place), in_place: self.in_place })
     }
 
+    /// Whether the input and the output lie in regions.
+    pub(super) fn may_sleep(&self) -> Result<[bool; 2]> {
+        let input = self.input.as_ref().map_or(Ok(false), View::may_sleep)?;
+        Ok([input, self.output.as_ref().map_or(Ok(false), ViewMut::may_sleep)?])
+    }
+
     /// The first addresses of the input and the output, where it has them.
     pub(super) fn addresses(&self) -> [Option<Address>; 2] {
         [self.input.as_ref().map(View::address), self.output.as_ref().map(ViewMut::address)]

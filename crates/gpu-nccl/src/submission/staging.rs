@@ -4,6 +4,8 @@
 //! lies on several mappings, as a heap's may. Up to 2.27 a peer gets only the first mapping, and runs
 //! off its end. In 2.28 that rank skips a step in which the others then wait for it, past any abort.
 //!
+//! No version knows of a region's sleep, after which its peers would go on using the old pages.
+//!
 //! So the graph copies such a buffer to a plain allocation, runs the operation there, and copies the
 //! result back. The allocation comes from the graph's pool, where later operations reuse it.
 
@@ -22,26 +24,34 @@ pub(super) struct Staged {
     result: Option<Address>,
 }
 
-/// Whether this NCCL registers a captured buffer as if it lay on one mapping.
-fn assumes_one_mapping(state: &RankState) -> Result<bool> {
+/// Whether this NCCL registers captured buffers, and if so whether it handles one on several mappings.
+fn registration(state: &RankState) -> Result<Option<bool>> {
     let nccl = nccl(&state.identity.device)?;
     let (version, is_off) = (nccl.nccl_version()?, |name| nccl.nccl_variable(name) == Some(0));
     let registers = version >= Version::new(2, 19) && !is_off("NCCL_GRAPH_REGISTER");
     let handles_several = version >= Version::new(2, 29) && !is_off("NCCL_MULTI_SEGMENT_REGISTER");
-    Ok(registers && !handles_several && state.identity.membership.size > 1)
+    Ok((registers && state.identity.membership.size > 1).then_some(handles_several))
 }
 
-/// Replaces each of the `sides` that needs it. `stream` is a capture's, and is ordered for them.
+/// Replaces each of the `sides` that needs it. `may_sleep` says which are a region's. `stream` is a
+/// capture's, and is ordered for them.
 #[cold]
-pub(super) fn stage(state: &RankState, sides: &mut Sides, stream: &Stream) -> Result<Vec<Staged>> {
+pub(super) fn stage(
+    state: &RankState,
+    sides: &mut Sides,
+    may_sleep: [bool; 2],
+    stream: &Stream,
+) -> Result<Vec<Staged>> {
     let (device, mut staged) = (&state.identity.device, Vec::new());
-    if !assumes_one_mapping(state)? {
-        return Ok(staged);
-    }
+    let Some(handles_several) = registration(state)? else { return Ok(staged) };
     for (side, is_output) in [(&mut sides.input, false), (&mut sides.output, true)] {
         let Some((address, bytes)) = side.as_mut().filter(|side| side.1 > 0) else { continue };
-        let first = allocation_at(device, *address)?;
-        if first.is_none_or(|at| *address + *bytes as Address <= at.start + at.bytes as Address) {
+        let end = *address + *bytes as Address;
+        let is_safe = !may_sleep[usize::from(is_output)]
+            && (handles_several
+                || allocation_at(device, *address)?
+                    .is_none_or(|first| end <= first.start + first.bytes as Address));
+        if is_safe {
             continue;
         }
         let plain = Direct::device(device)?;

@@ -82,7 +82,7 @@ impl<'a> Submission<'a> {
         };
         let mut sides = self.plan.declare(stream)?;
         if self.is_captured() {
-            self.staged = stage(self.comm.state(), &mut sides, stream)?;
+            self.staged = stage(self.comm.state(), &mut sides, self.plan.may_sleep()?, stream)?;
         }
         self.plan.add_calls(self.comm, raw, &sides, calls);
         Ok(())

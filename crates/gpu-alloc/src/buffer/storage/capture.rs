@@ -20,12 +20,16 @@ impl Storage {
         if uses.scope_users.is_some() {
             return Err(GraphError::NotCapturable { what: "borrowed memory" }.into());
         }
+        let gate = uses.gate.clone();
+        // Nothing runs yet, so the permit is not needed, and nothing is written.
+        uses.admit(Mode::Read)?;
         let graphs = uses.enter_graphs(self.address(), whole);
         graphs.admit(Some(footprint.id()), mode, whole)?;
         graphs.touch(footprint.id(), mode);
         // The graph keeps what it allocated only if that outlives the capture.
         let born = graphs.born_in == Some(footprint.id());
         drop(uses);
+        gate.iter().try_for_each(|gate| footprint.uses_region(gate, mode == Mode::Write))?;
         // The size of guarded memory is that of its addresses, which may have no pages.
         let bytes = if self.guard().is_some() { 0 } else { self.bytes() };
         if born { Ok(()) } else { footprint.keep(self.record(), mode, bytes) }

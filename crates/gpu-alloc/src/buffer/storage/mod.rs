@@ -26,6 +26,7 @@ pub(crate) use scope::Waiter;
 use super::record::Record;
 use super::uses::Uses;
 use crate::Block;
+use crate::region::Gate;
 use crate::sync::atomic::AtomicUsize;
 use crate::sync::{Mutex, MutexGuard};
 
@@ -64,6 +65,16 @@ impl Storage {
     #[inline]
     pub(super) fn device(&self) -> &Device {
         self.origin.stream().device()
+    }
+
+    /// Makes each use check `gate`. The storage must be new.
+    pub(crate) fn set_gate(&self, gate: &Arc<Gate>) -> Result<()> {
+        self.uses().map(|mut uses| uses.gate = Some(gate.clone()))
+    }
+
+    /// The gate of the region that it lies in.
+    pub(crate) fn gate(&self) -> Result<Option<Arc<Gate>>> {
+        self.uses.get().map_or(Ok(None), |uses| Ok(uses.lock()?.gate.clone()))
     }
 
     fn uses(&self) -> Result<MutexGuard<'_, Uses>> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use gpu_core::internal::{RelaxedMode, not_forked};
+use gpu_core::internal::{Permit, RelaxedMode, not_forked};
 use gpu_core::sys::Address;
 use gpu_core::{Result, Stream};
 use gpu_event::Event;
@@ -21,19 +21,20 @@ impl Storage {
         })
     }
 
-    /// Orders `stream` for a use of the buffer, or of `part` of a split one.
+    /// Orders `stream` for a use of the buffer, or of `part` of a split one. A region's buffer gives a
+    /// permit, which must be kept until the work is queued.
     #[inline]
     pub(crate) fn use_on(
         &self,
         stream: &Stream,
         mode: Mode,
         part: Option<Range<Address>>,
-    ) -> Result<()> {
+    ) -> Result<Option<Permit>> {
         stream.admit_work("a use of a buffer")?;
         // No buffer is at home on a capture's stream, so that always takes the long way.
-        let split = part.is_some();
+        let (split, mut permit) = (part.is_some(), None);
         if split || self.uses.get().is_some() || stream != self.origin.stream() {
-            self.fence(stream, mode, part)?;
+            permit = self.fence(stream, mode, part)?;
         }
         // Noting a part's read as one could undo another thread's note of a write to another part.
         if mode == Mode::Write || split {
@@ -41,15 +42,21 @@ impl Storage {
         } else if self.queued.load(Relaxed) == NOTHING {
             self.queued.store(READS, Relaxed);
         }
-        Ok(())
+        Ok(permit)
     }
 
-    fn fence(&self, stream: &Stream, mode: Mode, part: Option<Range<Address>>) -> Result<()> {
+    fn fence(
+        &self,
+        stream: &Stream,
+        mode: Mode,
+        part: Option<Range<Address>>,
+    ) -> Result<Option<Permit>> {
         self.device().expect_same_driver(stream.device(), "buffer")?;
         if let Some(capture) = stream.as_capture() {
-            return self.use_in_capture(capture, mode, part.is_none());
+            return self.use_in_capture(capture, mode, part.is_none()).map(|()| None);
         }
         let mut uses = self.uses()?;
+        let permit = uses.admit(mode)?;
         let borrowed_to = if part.is_some() { Mode::Write } else { mode };
         uses.graphs.iter_mut().try_for_each(|graphs| graphs.admit(None, mode, part.is_none()))?;
         match (part, mode) {
@@ -59,7 +66,7 @@ impl Storage {
         }?;
         uses.note_scope_user(stream);
         uses.graphs.iter_mut().for_each(|graphs| graphs.note_borrow(Some(stream), borrowed_to));
-        Ok(())
+        Ok(permit)
     }
 
     /// Blocks until the host may use the buffer, or `part` of a split one.

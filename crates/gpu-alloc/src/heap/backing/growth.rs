@@ -18,6 +18,6 @@ pub(super) fn headroom(held: u64, limit: Option<Limit>, step: u64) -> u64 {
 
 /// Whether a virtual-memory call failed for lack of memory. Under WSL, granting access to pages that
 /// do not fit says "not ready".
-pub(super) fn is_refusal(error: &Error) -> bool {
+pub(crate) fn is_refusal(error: &Error) -> bool {
     matches!(error, Error::Driver(error) if matches!(error.status, Status::OUT_OF_MEMORY | Status::NOT_READY))
 }

@@ -21,6 +21,7 @@ use gpu_core::Limit;
 
 use self::changes::Changes;
 pub(super) use self::growth::Growth;
+pub(crate) use self::growth::is_refusal;
 pub(super) use self::pages::Pages;
 pub(super) use self::slabs::Slabs;
 pub(super) use self::upstream_lock::UpstreamLock;

@@ -105,7 +105,7 @@ impl Pages {
         self.space.granule()
     }
 
-    pub(super) fn held(&self) -> u64 {
+    pub(in crate::heap) fn held(&self) -> u64 {
         self.held
     }
 
@@ -131,6 +131,11 @@ impl Pages {
         apart: bool,
     ) -> Option<Extent> {
         self.ranges[tier as usize].holes.growth(arena, len, self.granule(), apart)
+    }
+
+    /// Whether `range` lies in one hole of the tier's main range.
+    pub(in crate::heap) fn is_unmapped(&self, range: Extent, tier: Tier) -> bool {
+        self.ranges[tier as usize].holes.contains(range)
     }
 
     /// Orders `range` to be mapped, or if there is none, `size` bytes anywhere. `request` is the size

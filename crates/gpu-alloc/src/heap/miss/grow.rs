@@ -5,7 +5,7 @@ use std::time::Instant;
 use gpu_core::{Limit, Result};
 
 use super::request::{Miss, Outcome, Refusal};
-use crate::heap::backing::Growth;
+use crate::heap::backing::{Growth, Pages};
 use crate::heap::depot::Traffic;
 use crate::heap::state::Locked;
 use crate::placement::{Extent, Tier};
@@ -13,6 +13,9 @@ use crate::placement::{Extent, Tier};
 /// Before growing by this much, the heap asks whether the device has it. Finding out page by page
 /// would be slow, and would leave other processes with nothing meanwhile.
 const ASK_FIRST: u64 = 256 << 20;
+
+/// A region's new pages are its size divided by the first, up to the second.
+const REGION_PAGE: (u64, u64) = (32, 128 << 20);
 
 /// Grows by what the lane lacks, if that is allowed.
 pub(super) fn grow(miss: &mut Miss<'_>, central: &mut Locked<'_>) -> Result<Outcome> {
@@ -55,9 +58,12 @@ pub(super) fn grow(miss: &mut Miss<'_>, central: &mut Locked<'_>) -> Result<Outc
 
 fn add_pages(miss: &mut Miss<'_>, central: &mut Locked<'_>) -> Result<Growth<Extent>> {
     let (held, step) = (central.backing.committed(), ahead(miss, central));
+    let headroom = central.backing.headroom(miss.limit);
     let Some(pages) = central.backing.pages() else { return Ok(Growth::Refused(None)) };
     let (mut lack, mut least_page) = (miss.lack, 0);
-    if step > 0 && held + miss.len + step + pages.granule() <= miss.bounds.ceiling {
+    if miss.heap.gate.get().is_some() {
+        (lack, least_page) = for_region(miss, pages, headroom);
+    } else if step > 0 && held + miss.len + step + pages.granule() <= miss.bounds.ceiling {
         let len = miss.len + step;
         let range = miss.with_lane(|lane| pages.extension(&lane.arena, len, miss.tier, true));
         (lack, least_page) = ((range, range.map_or(len, |range| range.len)), step);
@@ -68,6 +74,22 @@ fn add_pages(miss: &mut Miss<'_>, central: &mut Locked<'_>) -> Result<Growth<Ext
     };
     let grown = miss.unlocked(central, || order.carry_out())?;
     central.backing.pages().map_or(Ok(Growth::Refused(None)), |pages| pages.report_growth(grown))
+}
+
+/// What a region's heap grows by, and the least size for its pages. Each sleep and wake pays for every
+/// page, so they are large, and the last is filled by later requests.
+fn for_region(miss: &Miss<'_>, pages: &Pages, headroom: u64) -> ((Option<Extent>, u64), u64) {
+    let ((range, size), granule) = (miss.lack, pages.granule());
+    let in_tier = match miss.tier {
+        Tier::Small => pages.held_small,
+        Tier::Large => pages.held() - pages.held_small + size,
+    };
+    let page = (in_tier / REGION_PAGE.0).min(REGION_PAGE.1) / granule * granule;
+    let whole = size.next_multiple_of(page.max(granule));
+    let longer = range.map(|range| Extent { len: whole, ..range });
+    let fits =
+        whole <= headroom && longer.is_none_or(|longer| pages.is_unmapped(longer, miss.tier));
+    (if fits && miss.refused.is_none() { (longer, whole) } else { miss.lack }, page)
 }
 
 /// How much more than it lacks the heap should grow by, so that it maps less often.

@@ -6,7 +6,6 @@ use gpu_core::{Result, Stream};
 
 use super::{RawHeap, canonical};
 use crate::heap::depot::Depot;
-use crate::heap::trim::Wait;
 
 impl RawHeap {
     /// As [`attach`](Self::attach), for a stream that may wait for another process. No stream is made to
@@ -66,7 +65,7 @@ impl RawHeap {
     /// Returns every wholly free page to the driver. Unlike a trim, it also waits for the streams that may
     /// be waiting for another process.
     pub fn release_all(&self) -> Result<()> {
-        self.heap.trim(u64::MAX, Wait::ForAll)
+        self.heap.release_all()
     }
 
     /// # Safety

@@ -45,8 +45,12 @@ fn canonical(stream: RawStream) -> RawStream {
 impl RawHeap {
     /// Uses `heap`, which can go on serving buffers too.
     pub fn new(heap: &Heap) -> Self {
-        let among_others = heap.device().driver().is_ok_and(|driver| driver.device_count() > 1);
-        Self { heap: heap.handle.clone(), hints: Hints::new(), among_others }
+        Self::of_handle(heap.handle.clone())
+    }
+
+    pub(crate) fn of_handle(heap: Arc<HeapHandle>) -> Self {
+        let among_others = heap.device.driver().is_ok_and(|driver| driver.device_count() > 1);
+        Self { heap, hints: Hints::new(), among_others }
     }
 
     /// Allocates `bytes`, aligned to 256, for use in `stream`'s order.

@@ -3,9 +3,9 @@
 mod model;
 mod worker;
 
-use std::sync::Mutex;
+use std::sync::{Mutex, RwLock};
 
-use gpu_alloc::{Device, Heap, Kind, Memory, Result};
+use gpu_alloc::{Device, Heap, Kind, Memory, Region, Result};
 use gpu_sim::ReportKind;
 use gpu_testkit::{Capability, Schedule, Sim};
 use worker::{Worker, World};
@@ -45,6 +45,12 @@ pub(crate) fn run(devices: &[Device], seed: u64, forgets: bool) -> Result<()> {
     let mut random = fastrand::Rng::with_seed(seed);
     let devices = &devices[..devices.len().min(2)];
     // The heap has the most to go wrong, so it gets a third of the programs.
+    if seed % 16 == 7 && devices[0].properties().virtual_memory {
+        let regions = devices.iter().map(|device| Region::new(device, "random"));
+        let regions = regions.collect::<Result<Vec<_>>>()?;
+        let memories = regions.iter().map(Memory::from).collect();
+        return run_in(memories, regions, None, seed, forgets);
+    }
     match random.usize(..18) {
         at @ 0..8 => run_with(ON_DEVICE[at].1, None, devices, seed, forgets),
         at @ 8..10 => {
@@ -64,13 +70,31 @@ fn run_with<K: Kind>(
     seed: u64,
     forgets: bool,
 ) -> Result<()> {
+    run_in(devices.iter().map(make).collect::<Result<_>>()?, Vec::new(), host, seed, forgets)
+}
+
+/// `memories` has one allocator for each device.
+fn run_in<K: Kind>(
+    memories: Vec<Memory<K>>,
+    regions: Vec<Region>,
+    host: HostAccess<K>,
+    seed: u64,
+    forgets: bool,
+) -> Result<()> {
+    let devices = Vec::from_iter(memories.iter().map(|memory| memory.device().clone()));
     let mut random = fastrand::Rng::with_seed(seed.rotate_left(32));
-    // Host memory is real even in the simulator, so it comes in smaller sizes.
-    let largest = if host.is_some() { MIB / 2 } else { 32 * MIB };
+    // Host memory is real even in the simulator, so it comes in smaller sizes, as does what sleeps there.
+    let largest = match (&host, &regions[..]) {
+        (Some(_), _) => MIB / 2,
+        (None, []) => 32 * MIB,
+        (None, _) => 5 * MIB,
+    };
     let limited = random.bool();
     let limit = |memory: Memory<K>| if limited { memory.limit(3 * largest) } else { memory };
     let world = World {
-        memories: devices.iter().map(|device| make(device).map(limit)).collect::<Result<_>>()?,
+        memories: memories.into_iter().map(limit).collect(),
+        regions,
+        awake: RwLock::default(),
         readback: Heap::pinned(&devices[0])?.into(),
         streams: Mutex::new(
             (0..4).map(|at| devices[at % devices.len()].stream()).collect::<Result<_>>()?,

@@ -1,10 +1,13 @@
 //! One thread of a random program.
 
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Mutex, RwLock};
 
 use fastrand::Rng;
-use gpu_alloc::{Buffer, Device, HostVisible, Kind, Memory, Pinned, Result, Stream, View, ViewMut};
+use gpu_alloc::{
+    Buffer, Contents, Device, Error, HostVisible, Kind, Memory, Pinned, Region, Result, Stream,
+    View, ViewMut,
+};
 
 use super::model::Model;
 use crate::transfer::{copy, runs_of};
@@ -13,6 +16,10 @@ use crate::transfer::{copy, runs_of};
 pub(super) struct World<K: Kind> {
     /// One for each device.
     pub(super) memories: Vec<Memory<K>>,
+    /// The regions that those are, if they are any.
+    pub(super) regions: Vec<Region>,
+    /// Written for the length of a sleep, and read by every other step.
+    pub(super) awake: RwLock<()>,
     pub(super) readback: Memory<Pinned>,
     pub(super) streams: Mutex<Vec<Stream>>,
     /// Buffers on their way from one thread to another.
@@ -56,7 +63,12 @@ impl<'a, K: Kind> Worker<'a, K> {
     }
 
     pub(super) fn run(mut self, steps: usize) -> Result<()> {
+        let world = self.world;
         for _ in 0..steps {
+            if !world.regions.is_empty() && self.random.u32(..20) == 0 {
+                self.sleep()?;
+            }
+            let _awake = world.awake.read().unwrap();
             match self.random.u32(..100) {
                 0..25 => self.allocate()?,
                 25..35 => self.disturb()?,
@@ -68,6 +80,7 @@ impl<'a, K: Kind> Worker<'a, K> {
                 _ => self.items.extend(self.world.exchange.lock().unwrap().pop()),
             }
         }
+        let _awake = world.awake.read().unwrap();
         for item in std::mem::take(&mut self.items) {
             self.check(&item)?;
         }
@@ -98,6 +111,22 @@ impl<'a, K: Kind> Worker<'a, K> {
             Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    /// Puts a region to sleep with work in flight, does what is allowed meanwhile, and wakes it.
+    fn sleep(&mut self) -> Result<()> {
+        let _alone = self.world.awake.write().unwrap();
+        let region = self.random.choice(&self.world.regions).unwrap();
+        region.sleep([Contents::Keep, Contents::Unchanged][self.random.usize(..2)])?;
+        assert_eq!(region.usage()?.held, 0, "seed {}", self.world.seed);
+        let stream = self.any_stream();
+        for Item { buffer, .. } in self.items.iter().filter(|item| !item.buffer.is_empty()) {
+            let refused = matches!(buffer.read_on(&stream), Err(Error::Asleep { .. }));
+            assert_eq!(refused, buffer.device() == region.device(), "seed {}", self.world.seed);
+        }
+        self.items.retain(|_| self.random.u32(..4) > 0);
+        self.disturb()?;
+        region.wake()
     }
 
     /// Something that touches no buffer.

@@ -1,0 +1,194 @@
+//! The pinned memory in which a region's contents sleep.
+//!
+//! Pinning takes longer than the copy, so the memory comes in pieces: several threads prepare later ones
+//! while the device fills the first. The pieces are laid end to end and known by offsets.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, mpsc};
+use std::thread::{self, Scope};
+
+use gpu_core::internal::{RelaxedMode, lock, or_leak};
+use gpu_core::sys::{Address, MemoryKind};
+use gpu_core::{Device, Error, OutOfMemory, Result};
+
+use crate::allocator::is_exhausted;
+use crate::source::DirectAllocation;
+
+/// The driver pins one piece at a time. Meanwhile the other threads touch theirs.
+const PINNING_THREADS: u64 = 3;
+/// Likewise it unpins one at a time, and the other threads give theirs to the system.
+const FREEING_THREADS: usize = 8;
+
+pub(super) struct HostCopy {
+    device: Device,
+    /// In the order of their offsets.
+    pieces: Vec<Piece>,
+}
+
+struct Piece {
+    offsets: Range<u64>,
+    memory: DirectAllocation,
+}
+
+/// A [`HostCopy`] to which pieces are still being added.
+pub(super) struct Growing<'a> {
+    copy: &'a mut HostCopy,
+    arrivals: &'a mpsc::Receiver<Pinned>,
+    /// Pins the next piece on this thread, if there is one left.
+    pin_here: &'a dyn Fn() -> Option<Pinned>,
+}
+
+/// A new piece with its length.
+type Pinned = Result<(DirectAllocation, u64)>;
+
+impl HostCopy {
+    pub(super) fn new(device: &Device) -> Self {
+        Self { device: device.clone(), pieces: Vec::new() }
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.pieces.iter().map(Piece::len).sum()
+    }
+
+    /// The offset after the last piece.
+    pub(super) fn end(&self) -> u64 {
+        self.pieces.last().map_or(0, |piece| piece.offsets.end)
+    }
+
+    /// Lays the pieces end to end from 0, for new contents.
+    pub(super) fn rewind(&mut self) {
+        let mut end = 0;
+        for piece in &mut self.pieces {
+            piece.offsets = end..end + piece.len();
+            end = piece.offsets.end;
+        }
+    }
+
+    /// The parts of `offsets`, each with its distance from their start, its address and its length.
+    pub(super) fn parts(&self, offsets: Range<u64>) -> impl Iterator<Item = (u64, Address, usize)> {
+        let Range { start, end } = offsets;
+        let first = self.pieces.partition_point(|piece| piece.offsets.end <= start);
+        let inside = self.pieces[first..].iter().take_while(move |piece| piece.offsets.start < end);
+        inside.map(move |Piece { offsets, memory }| {
+            let (from, to) = (offsets.start.max(start), offsets.end.min(end));
+            (from - start, memory.address() + (from - offsets.start), (to - from) as usize)
+        })
+    }
+
+    /// Runs `work` while it grows up to the offset `end`, by pieces of `step` bytes.
+    pub(super) fn grow_during(
+        &mut self,
+        (end, step): (u64, u64),
+        work: impl FnOnce(&mut Growing<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (device, lacking) = (self.device.clone(), end.saturating_sub(self.end()));
+        let no_room = || OutOfMemory::new(device.ordinal(), MemoryKind::Pinned, lacking as usize);
+        // Piece by piece, the host would be drained before the lack showed.
+        if lacking > 0 && crate::host::room().is_some_and(|room| (room as u64) < lacking) {
+            return Err(no_room().into());
+        }
+        let claimed = AtomicU64::new(0);
+        let pin = || {
+            let left = lacking.checked_sub(claimed.fetch_add(step, Relaxed));
+            let len = left.filter(|&left| left > 0)?.min(step);
+            Some(match DirectAllocation::new(&device, MemoryKind::Pinned, len as usize) {
+                Err(error) if is_exhausted(&error) => Err(no_room().into()),
+                memory => memory.map(|memory| (memory, len)),
+            })
+        };
+        thread::scope(|scope| {
+            let (sender, arrivals) = mpsc::channel();
+            for _ in 1..lacking.div_ceil(step).min(PINNING_THREADS + 1) {
+                let (sender, pin) = (sender.clone(), &pin);
+                spawn(scope, &device, move || {
+                    std::iter::from_fn(pin).for_each(|piece| drop(sender.send(piece)));
+                });
+            }
+            drop(sender);
+            let result = work(&mut Growing { copy: self, arrivals: &arrivals, pin_here: &pin });
+            claimed.fetch_max(lacking, Relaxed);
+            arrivals.into_iter().flatten().for_each(|piece| self.push(piece));
+            result
+        })
+    }
+
+    /// Frees the pieces that hold none of `used`.
+    ///
+    /// # Safety
+    ///
+    /// No queued work may use any piece.
+    pub(super) unsafe fn free_all_but(&mut self, used: impl Iterator<Item = Range<u64>>) {
+        let mut kept = vec![false; self.pieces.len()];
+        for Range { start, end } in used {
+            let first = self.pieces.partition_point(|piece| piece.offsets.end <= start);
+            let last = self.pieces.partition_point(|piece| piece.offsets.start < end);
+            kept[first..last.max(first)].fill(true);
+        }
+        let mut kept = kept.into_iter();
+        let unused: Vec<_> = self.pieces.extract_if(.., |_| kept.next() == Some(false)).collect();
+        if !unused.is_empty() {
+            let device = self.device.clone();
+            // Unpinning waits for the whole device. This fails only in a forked child, which frees nothing.
+            // SAFETY: as the caller promises.
+            let _ = self.device.between_captures(move || unsafe { free(&device, unused) });
+        }
+    }
+
+    fn push(&mut self, (memory, len): (DirectAllocation, u64)) {
+        self.pieces.push(Piece { offsets: self.end()..self.end() + len, memory });
+    }
+}
+
+impl Drop for HostCopy {
+    fn drop(&mut self) {
+        // SAFETY: each sleep and wake ends with a wait for its copies, whatever else has failed.
+        unsafe { self.free_all_but(std::iter::empty()) };
+    }
+}
+
+impl Growing<'_> {
+    /// Blocks until the copy reaches the offset `end`.
+    pub(super) fn reaching(&mut self, end: u64) -> Result<&HostCopy> {
+        while self.copy.end() < end {
+            // With no other thread at work, the channel is closed.
+            let next = self.arrivals.recv().ok().or_else(self.pin_here);
+            let lost = Error::WouldDeadlock { what: "a thread that pins memory has ended early" };
+            self.copy.push(next.ok_or(lost)??);
+        }
+        Ok(self.copy)
+    }
+}
+
+impl Piece {
+    fn len(&self) -> u64 {
+        self.offsets.end - self.offsets.start
+    }
+}
+
+/// # Safety
+///
+/// The pieces must be of `device`, and no queued work may use them.
+unsafe fn free(device: &Device, pieces: Vec<Piece>) {
+    let (threads, pieces) = (pieces.len().min(FREEING_THREADS), Mutex::new(pieces));
+    let next = || lock(&pieces).pop();
+    let work = || {
+        while let Some(mut piece) = next() {
+            // SAFETY: as the caller promises, and the piece is dropped after a success.
+            or_leak("a region's host copy", || unsafe { piece.memory.free(device) });
+        }
+    };
+    thread::scope(|scope| {
+        (1..threads).for_each(|_| spawn(scope, device, work));
+        work();
+    });
+}
+
+/// Starts a helper if the system allows. Its share of the work is otherwise left to the caller.
+fn spawn<'s>(scope: &'s Scope<'s, '_>, device: &'s Device, work: impl FnOnce() + Send + 's) {
+    let _ =
+        thread::Builder::new().name("gpu-alloc-pin".to_owned()).spawn_scoped(scope, move || {
+            let _relaxed = RelaxedMode::new(device);
+            work();
+        });
+}

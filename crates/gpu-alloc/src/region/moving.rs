@@ -1,0 +1,243 @@
+//! Moving a region's pages to the host and back.
+//!
+//! Both ways go by batches of pages, with a few in flight. A sleep releases each batch once it has been
+//! copied, and a wake maps the next while the last is being filled. So the link stays busy, and a waking
+//! region can have the memory of one that is still falling asleep.
+//!
+//! At every moment the contents of a page are in one known place: on the host if it is `away`, and
+//! otherwise on the device. That is why a failure in either direction loses nothing.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
+
+use gpu_core::internal::twice;
+use gpu_core::sys::Address;
+use gpu_core::{Result, Stream};
+use gpu_event::Event;
+
+use super::host_copy::HostCopy;
+use super::ranges::Selection;
+use crate::vm::{Frozen, MappedPage};
+
+/// The least and the most bytes in a batch of pages, and in a piece of the host copy.
+const STEP: (u64, u64) = (16 << 20, 256 << 20);
+/// More would not keep the link any busier, and calls that wait for the device would wait longer.
+const IN_FLIGHT: usize = 2;
+
+/// Where the contents of a region's pages are. Pages are known by their serial numbers.
+pub(super) struct Saved {
+    /// Only this module's copies run on it.
+    stream: Stream,
+    pub(super) host: HostCopy,
+    /// The pages that have been copied, each with the runs that were wanted of it.
+    runs: BTreeMap<u64, Vec<Run>>,
+    /// The pages whose memory on the device, if they have any, holds nothing.
+    away: BTreeSet<u64>,
+}
+
+/// Bytes of a page, and their place in the host copy.
+#[derive(Clone)]
+struct Run {
+    in_page: u64,
+    on_host: Range<u64>,
+}
+
+impl Saved {
+    pub(super) fn new(stream: Stream) -> Self {
+        let host = HostCopy::new(stream.device());
+        Self { stream, host, runs: BTreeMap::new(), away: BTreeSet::new() }
+    }
+
+    pub(super) fn has_pages_away(&self) -> bool {
+        !self.away.is_empty()
+    }
+
+    /// Forgets the copies of the pages that are on the device.
+    pub(super) fn forget_present(&mut self) {
+        self.runs.retain(|serial, _| self.away.contains(serial));
+    }
+
+    /// Forgets all contents, so that the pages which are away come back as zeros.
+    pub(super) fn forget_all(&mut self) {
+        self.runs.clear();
+    }
+
+    /// Forgets the pages that are not among `pages` any more.
+    pub(super) fn forget_all_but(&mut self, pages: &[MappedPage]) {
+        let serials: BTreeSet<_> = pages.iter().map(serial).collect();
+        self.runs.retain(|serial, _| serials.contains(serial));
+        self.away.retain(|serial| serials.contains(serial));
+    }
+
+    /// Gives the host the pieces that hold nothing.
+    pub(super) fn free_unused(&mut self) {
+        let used = self.runs.values().flatten().map(|run| run.on_host.clone());
+        // SAFETY: `save` and `restore` return only once their copies have ended.
+        unsafe { self.host.free_all_but(used) };
+    }
+
+    /// Copies what `selection` wants of each page that has no copy, and vacates them all.
+    ///
+    /// # Safety
+    ///
+    /// No other work may use the pages until [`restore`](Self::restore) has succeeded.
+    pub(super) unsafe fn save(
+        &mut self,
+        space: &Frozen<'_>,
+        pages: &[MappedPage],
+        selection: &Selection,
+    ) -> Result<()> {
+        let (plan, size) = self.plan(pages, selection);
+        let Self { stream, host, runs, away } = self;
+        let mut release = |(batch, copied): (&[MappedPage], Event)| {
+            copied.synchronize()?;
+            batch.iter().try_for_each(|page| {
+                runs.extend(plan.get(&serial(page)).map(|new| (serial(page), new.clone())));
+                away.insert(serial(page));
+                // SAFETY: its copy has ended, and the caller vouches for all other work.
+                unsafe { space.vacate(page) }
+            })
+        };
+        let result = host.grow_during(size, |host| {
+            let mut in_flight = VecDeque::new();
+            for batch in batches(pages) {
+                let mut copied = Event::new();
+                for page in batch {
+                    for run in plan.get(&serial(page)).into_iter().flatten() {
+                        let host = host.reaching(run.on_host.end)?;
+                        for (offset, to, len) in host.parts(run.on_host.clone()) {
+                            // SAFETY: both ends stay until the wait below, and nothing else uses them.
+                            unsafe {
+                                copy(to, page.address() + run.in_page + offset, len, stream)
+                            }?;
+                        }
+                    }
+                }
+                if !plan.is_empty() {
+                    copied.record(stream)?;
+                }
+                in_flight.push_back((batch, copied));
+                if in_flight.len() > IN_FLIGHT {
+                    in_flight.pop_front().map_or(Ok(()), &mut release)?;
+                }
+            }
+            in_flight.into_iter().try_for_each(&mut release)
+        });
+        result.and(stream.quiesce())
+    }
+
+    /// Gives the pages that are away new memory and their contents, or else zeros. `before_batch` is told
+    /// the bytes of each batch, and may wait for room. After a failure the same pages are away.
+    pub(super) fn restore(
+        &mut self,
+        space: &Frozen<'_>,
+        pages: Vec<MappedPage>,
+        before_batch: impl Fn(u64) -> Result<()>,
+    ) -> Result<()> {
+        let pages: Vec<_> =
+            pages.into_iter().filter(|it| self.away.contains(&serial(it))).collect();
+        let mut in_flight = VecDeque::<Event>::new();
+        let result = batches(&pages).try_for_each(|batch| {
+            before_batch(bytes(batch))?;
+            // Mapping can be held up by copies that are queued, so it comes before those of its batch.
+            batch.iter().try_for_each(|page| space.restore(page))?;
+            if in_flight.len() >= IN_FLIGHT {
+                in_flight.pop_front().map_or(Ok(()), |filled| filled.synchronize())?;
+            }
+            batch.iter().try_for_each(|page| self.refill(page))?;
+            let mut filled = Event::new();
+            filled.record(&self.stream).map(|()| in_flight.push_back(filled))
+        });
+        if let Err(error) = result.and(self.stream.quiesce()) {
+            for page in &pages {
+                // SAFETY: the stream has been waited for, and nobody else may use a page that is away.
+                if let Err(error) = twice(|| unsafe { space.vacate(page) }) {
+                    tracing::warn!(%error, "a sleeping region keeps a page");
+                }
+            }
+            return Err(error);
+        }
+        self.away.clear();
+        Ok(())
+    }
+
+    /// The runs for the pages that have none. With them, the offset at which they end, and the size for
+    /// new pieces.
+    fn plan(
+        &mut self,
+        pages: &[MappedPage],
+        selection: &Selection,
+    ) -> (BTreeMap<u64, Vec<Run>>, (u64, u64)) {
+        let first = if self.runs.is_empty() {
+            self.host.rewind();
+            0
+        } else {
+            self.host.end()
+        };
+        let mut end = first;
+        let mut place = |in_page: Range<u64>| {
+            let start = end;
+            end += in_page.end - in_page.start;
+            Run { in_page: in_page.start, on_host: start..end }
+        };
+        let is_known = |page| self.runs.contains_key(&page) || self.away.contains(&page);
+        let plan = pages.iter().filter(|page| !is_known(serial(page))).map(|page| {
+            let wanted = selection.runs(page.page.len(), page.mappings());
+            (serial(page), wanted.into_iter().map(&mut place).collect())
+        });
+        (plan.collect(), (end, step(end - first)))
+    }
+
+    /// Queues the return of a page's contents. It must be mapped.
+    fn refill(&self, page: &MappedPage) -> Result<()> {
+        let (runs, stream) =
+            (self.runs.get(&serial(page)).map_or(&[][..], |runs| runs), &self.stream);
+        let (device, len) = (stream.device(), page.page.len());
+        if runs.iter().map(|run| run.on_host.end - run.on_host.start).sum::<u64>() < len {
+            let (start, raw) = (page.address(), stream.raw_internal());
+            // SAFETY: nobody else may use a page that is away, and it stays until the stream is idle.
+            unsafe { device.driver()?.fill(device.ordinal(), start, 0, len as usize, raw) }?;
+        }
+        for run in runs {
+            for (offset, from, len) in self.host.parts(run.on_host.clone()) {
+                // SAFETY: as above, and the host copy stays as long.
+                unsafe { copy(page.address() + run.in_page + offset, from, len, stream) }?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn serial(page: &MappedPage) -> u64 {
+    page.page.serial()
+}
+
+pub(super) fn bytes(pages: &[MappedPage]) -> u64 {
+    pages.iter().map(|page| page.page.len()).sum()
+}
+
+fn step(total: u64) -> u64 {
+    (total / 32).clamp(STEP.0, STEP.1).next_multiple_of(2 << 20)
+}
+
+fn batches(mut pages: &[MappedPage]) -> impl Iterator<Item = &[MappedPage]> {
+    let step = step(bytes(pages));
+    std::iter::from_fn(move || {
+        let mut size = 0;
+        let is_last = |page: &MappedPage| {
+            size += page.page.len();
+            size >= step
+        };
+        let len = pages.iter().position(is_last).map_or(pages.len(), |last| last + 1);
+        pages.split_off(..len).filter(|batch| !batch.is_empty())
+    })
+}
+
+/// # Safety
+///
+/// As for [`gpu_core::Driver::copy`].
+unsafe fn copy(to: Address, from: Address, len: usize, stream: &Stream) -> Result<()> {
+    let device = stream.device();
+    // SAFETY: the caller vouches for the memory.
+    Ok(unsafe { device.driver()?.copy(device.ordinal(), to, from, len, stream.raw_internal()) }?)
+}
