@@ -1,6 +1,6 @@
 //! Folders that run the GPU tests or the benchmarks on a machine without Rust.
 //!
-//! The test bundle takes each integration test program that has GPU tests. A package adds more to
+//! The test bundle takes each integration test program that has GPU tests, compressed. A package adds more to
 //! either bundle in its manifest:
 //!
 //! ```toml
@@ -43,8 +43,8 @@ impl Kind {
     /// Its share of the 60 MiB that the two may take together.
     fn most_mib(self) -> f64 {
         match self {
-            Self::Test => 48.0,
-            Self::Bench => 12.0,
+            Self::Test => 40.0,
+            Self::Bench => 20.0,
         }
     }
 }
@@ -121,6 +121,7 @@ pub(crate) fn build(workspace: &Workspace, kind: Kind, folder: &Path) -> Result<
             let to = folder.join(format!("tests/{}.{}", program.package, program.target));
             copy(&program.path, &to)?;
             strip(&to)?;
+            process::run(Command::new("gzip").arg(&to))?;
         }
     }
     copy(&workspace.root.join(format!("xtask/scripts/{}-gpu", kind.name())), &folder.join("run"))?;
