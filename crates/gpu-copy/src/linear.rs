@@ -3,6 +3,7 @@
 use bytemuck::Pod;
 use gpu_alloc::{Buffer, Kind, Memory};
 use gpu_core::Stream;
+use gpu_core::internal::OneCheck;
 use gpu_core::sys::Address;
 
 use crate::ends::{Input, Output};
@@ -12,10 +13,11 @@ use crate::staging::{Chunk, CopyThreads, StoreKind, memcpy};
 use crate::transfer::Progress;
 use crate::{Copier, Destination, Error, OnHost, Result, Source, Transfer};
 
-/// Up to this size one thread does all, and the driver's own handling of pageable memory is quicker.
+/// Up to this size the threads gain too little on an upload, and the driver's own handling of pageable memory is quicker.
 const SMALL: usize = 256 << 10;
 
-/// Up to here a second copy on the host costs far less than waiting for the device would.
+/// Up to here a second copy on the host costs an upload far less than waiting for the device would. Past it, a download
+/// is quicker through the ring than through the driver's own staging.
 const TINY: usize = 16 << 10;
 
 /// Copies `from` to `to`, which must be as long, in the order of `stream`.
@@ -138,8 +140,10 @@ impl Copier {
         if to.bytes() == 0 {
             return Ok(Progress::Done);
         }
+        let one_check = OneCheck::of(stream);
         let queue = self.queue(stream)?;
         let Link { route, to: target, from: source } = queue.link(&mut from, &mut to)?;
+        drop(one_check);
         // SAFETY: the link is for these ends, which stay borrowed, and this is all of its work.
         unsafe {
             let progress = queue.linear(&route, Move::new(target, source, to.bytes()))?;
@@ -216,7 +220,8 @@ impl Queue<'_> {
         let properties = self.device().properties();
         Ok(match route {
             // A download waits for the stream either way.
-            _ if bytes <= SMALL => *route == Route::Down || self.stream.is_idle()?,
+            Route::Down if bytes <= TINY => true,
+            Route::Up if bytes <= SMALL => self.stream.is_idle()?,
             _ => properties.integrated || properties.host_page_tables,
         })
     }

@@ -8,7 +8,7 @@ use gpu_sys::fork;
 
 pub use crate::backoff::{Backoff, Polling};
 pub use crate::capture::Attachment;
-pub use crate::foreign::{AfterCaptures, RelaxedMode};
+pub use crate::foreign::{AfterCaptures, OneCheck, RelaxedMode};
 pub use crate::gate::Underway;
 pub use crate::module::unload_module;
 pub use crate::out_of_memory::no_room_if;

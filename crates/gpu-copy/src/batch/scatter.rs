@@ -1,5 +1,7 @@
 //! Queueing many moves: by one kernel, by the driver's batch call, or one by one.
 
+use std::borrow::Cow;
+
 use gpu_core::sys::{RawStream, Status};
 
 use crate::Result;
@@ -28,8 +30,12 @@ impl Queue<'_> {
         unsafe {
             let Some(crossing) = near else { return self.by_driver(moves) };
             let limit = if crossing == Crossing::None { LARGE } else { LARGE_ON_THE_LINK };
-            let (small, large): (Vec<Move>, Vec<Move>) =
-                moves.iter().partition(|one| one.len() < limit);
+            let is_small = |one: &&Move| one.len() < limit;
+            let large = Vec::from_iter(moves.iter().filter(|one| !is_small(one)).copied());
+            let small = match large.is_empty() {
+                true => Cow::Borrowed(moves),
+                false => moves.iter().filter(is_small).copied().collect(),
+            };
             let launched = small.len() >= FEW && self.gather(&small, crossing)?;
             self.by_driver(if launched { &large } else { moves })
         }

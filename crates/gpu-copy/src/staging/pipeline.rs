@@ -39,9 +39,9 @@ struct Cutter<'a> {
 impl<'a> Cutter<'a> {
     fn new(queue: &'a Queue<'a>, total: usize) -> Self {
         // The link idles during the first chunk and the threads during the last, so a short transfer
-        // gets short chunks. Each costs a few microseconds of driver calls.
-        let most = queue.ring.segment_bytes();
-        let chunk = (total / 8).next_multiple_of(4096).max(256 << 10).min(most);
+        // gets short chunks. Each costs a few microseconds of driver calls, so they are of even size.
+        let (most, chunks) = (queue.ring.segment_bytes(), (total / (256 << 10)).clamp(1, 8));
+        let chunk = total.div_ceil(chunks).next_multiple_of(4096).clamp(4096, most);
         let piece = (chunk / 16).next_multiple_of(4096).max((most / 4).min(64 << 10));
         // Waking a thread costs more than it saves on this little.
         let piece = if total <= most.min(256 << 10) { chunk } else { piece };

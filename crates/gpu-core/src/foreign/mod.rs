@@ -25,8 +25,8 @@ thread_local! {
     static LAUNCH: Cell<Launch> = const { Cell::new(Launch::None) };
 }
 
-/// The launch whose arguments this thread is binding, by the index of its stream.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// The launch or copy whose buffers this thread is binding, by the index of its stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Launch {
     None,
     Unchecked(usize),
@@ -88,12 +88,14 @@ impl Stream {
     }
 }
 
-/// While it lives, this thread asks the driver about a stream once for all of a launch's buffers.
-pub(crate) struct OneCheck(Launch);
+/// While it lives, this thread asks the driver about a stream once for all of a call's buffers.
+#[derive(Debug)]
+pub struct OneCheck(Launch);
 
 impl OneCheck {
+    /// `None` where no question is asked anyway.
     #[inline]
-    pub(crate) fn of(stream: &Stream) -> Option<Self> {
+    pub fn of(stream: &Stream) -> Option<Self> {
         stream.is_shared().then(|| Self(LAUNCH.replace(Launch::Unchecked(stream.index()))))
     }
 }
