@@ -10,8 +10,8 @@ on_both! {
         let (World { stream, memory, .. }, [stalled], copier) = (&World::new(rig)?, rig.streams(), small_ring());
         let (first, second) = (noise(256 << 10, 1), noise(300_001, 2));
         let (mut one, mut other) = (memory.alloc(first.len(), &stalled)?, memory.alloc(second.len(), stream)?);
-        // On a GPU, the ring must be whole before the stall.
-        while rig.sim().is_none() && copier.staging_bytes(rig.device())? < first.len() {
+        // The ring must be whole before the stall. Its finished uses must not come to wait behind the new ones.
+        while copier.staging_bytes(rig.device())? < first.len() {
             let _stall = rig.stall(&stalled);
             copier.copy(&first, &mut one, &stalled)?;
         }

@@ -48,6 +48,8 @@ pub(super) struct Store {
     unfinished: usize,
     /// Counts the returns, which orders them with the takes.
     clock: u64,
+    /// The clock when room last ran short.
+    ran_short: u64,
     in_hands: usize,
 }
 
@@ -62,7 +64,10 @@ impl Store {
             self.reap(None)?;
         }
         match self.take_free(bytes) {
-            None => self.reap(Some(bytes)),
+            None => {
+                self.ran_short = self.clock;
+                self.reap(Some(bytes))
+            }
             found => Ok(found),
         }
     }
@@ -84,9 +89,11 @@ impl Store {
         (self.in_hands, self.clock) = (self.in_hands - 1, self.clock + 1);
         let Some((stream, event)) = last else { return self.free(slot.range) };
         let (returned, bytes) = (self.clock, slot.range.end - slot.range.start);
+        // The new event is certain to be the later one only if the old one came before the slot was taken. Ranges from
+        // before a shortage may be finished and needed, so they are not put behind new work.
+        let shareable = self.ran_short + 1..=slot.taken;
         match self.pending.iter_mut().rev().find(|pending| pending.stream == stream) {
-            // The new event is certain to be the later one only if the old one came before the slot was taken.
-            Some(old) if old.returned <= slot.taken && old.bytes + bytes <= SHARED_BYTES => {
+            Some(old) if shareable.contains(&old.returned) && old.bytes + bytes <= SHARED_BYTES => {
                 (old.event, old.returned, old.bytes) = (event, returned, old.bytes + bytes);
                 match old.ranges.last_mut() {
                     // Two segments may touch, and a range is freed into one.
