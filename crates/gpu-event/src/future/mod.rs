@@ -22,7 +22,7 @@ use crate::Event;
 /// It works on any executor. A thread queries the event about every 20 µs at first, and then at
 /// intervals of a 256th of the time waited, up to a millisecond. With many events awaited at once, each
 /// is queried less often. That thread sleeps between queries,
-/// unless the system's sleeps are too coarse: then it polls for the first 25 ms of a wait. It uses no
+/// except around the time that the last wait took. Where the system's sleeps are too coarse, it polls for the first 25 ms of a wait. It uses no
 /// processor time while nothing is awaited.
 #[derive(Debug)]
 #[must_use = "futures do nothing unless awaited"]

@@ -3,6 +3,7 @@
 //! A task is late by half the interval between queries on average, so the interval is short and grows
 //! with the wait. Linux can sleep for such intervals. Some sandboxes round every sleep up to a
 //! millisecond, so the watcher times its sleeps, and polls through short waits where they are coarse.
+//! A program's steps tend to be equally long, so it also polls around the time that the last wait took.
 
 use std::time::{Duration, Instant};
 
@@ -28,6 +29,11 @@ const MOST_DOUBT: u8 = 6;
 pub(super) fn interval(waited: Duration, events: usize) -> Duration {
     let shared = PER_EVENT.saturating_mul(events.try_into().unwrap_or(u32::MAX));
     (waited / DIVISOR).clamp(SHORTEST, LONGEST).max(shared.min(LONGEST_AMONG_MANY))
+}
+
+/// Whether a wait is about to end if it is as long as the `last`.
+pub(super) fn is_near_end(waited: Duration, last: Duration) -> bool {
+    last < POLLED && waited.abs_diff(last) < SHORTEST + last / 64
 }
 
 /// How exact the recent sleeps have been.
@@ -79,6 +85,15 @@ mod tests {
         let cases = [(0, 1), (5, 1), (64, 1), (10_000, 1), (0, 64), (0, usize::MAX)];
         let micros = cases.map(|(waited, events)| interval(MS * waited, events).as_micros());
         assert_eq!(micros, [20, 20, 250, 1000, 640, 20_000]);
+    }
+
+    #[test]
+    fn only_a_small_part_of_a_short_wait_is_near_its_end() {
+        let near = |last: Duration| {
+            (0..100_000).filter(|&at| is_near_end(Duration::from_micros(at), last)).count()
+        };
+        assert!(is_near_end(5 * MS, 5 * MS));
+        assert_eq!([near(MS), near(5 * MS), near(POLLED)], [71, 197, 0]);
     }
 
     #[test]

@@ -25,6 +25,8 @@ struct Watcher {
     next_number: u64,
     /// When the latest wait began. The thread runs while this is set.
     newest: Option<Instant>,
+    /// How long the last wait to end took.
+    last_length: Duration,
     sleeps: Sleeps,
 }
 
@@ -32,6 +34,7 @@ static WATCHER: Mutex<Watcher> = Mutex::new(Watcher {
     due: BTreeMap::new(),
     next_number: 0,
     newest: None,
+    last_length: Duration::MAX,
     sleeps: Sleeps::new(),
 });
 static EARLIER: Condvar = Condvar::new();
@@ -137,7 +140,11 @@ impl Watched {
 impl Watcher {
     fn schedule(&mut self, watched: Arc<Watched>) {
         let now = Instant::now();
-        let interval = pace::interval(now - watched.started, self.due.len() + 1);
+        let waited = now - watched.started;
+        let interval = match self.due.is_empty() && pace::is_near_end(waited, self.last_length) {
+            true => Duration::ZERO,
+            false => pace::interval(waited, self.due.len() + 1),
+        };
         self.next_number += 1;
         self.due.insert((now + interval, self.next_number), (now + interval / 2, watched));
     }
@@ -162,9 +169,15 @@ fn serve() {
         if first.get().0 <= now || has_woken {
             let (_, watched) = first.remove();
             drop(watcher);
-            let again = Some(watched).filter(|watched| watched.look());
+            let (waited, again) = (
+                now.saturating_duration_since(watched.started),
+                Some(watched).filter(|watched| watched.look()),
+            );
             (watcher, has_woken) = (lock(&WATCHER), again.is_none());
-            again.into_iter().for_each(|watched| watcher.schedule(watched));
+            match again {
+                Some(watched) => watcher.schedule(watched),
+                None => watcher.last_length = waited,
+            }
         } else if watcher.newest.is_some_and(|newest| watcher.sleeps.should_poll(now, newest)) {
             drop(watcher);
             thread::yield_now();
