@@ -75,7 +75,7 @@ pub use gpu_core::{
 pub use graph::{GraphMemory, GraphPool};
 pub use heap::{Heap, HeapBuilder, HeapStatistics, RawHeap, RawHoldings, RawSpan, SpanState};
 #[doc(hidden)]
-pub use host::Cores;
+pub use host::{Cores, ENOUGH_THREADS};
 #[cfg(feature = "cudarc")]
 pub use interop::{CudarcRead, CudarcSlice, CudarcStream, CudarcWrite};
 pub use kind::{HostVisible, Kind, Managed, OnDevice, Pinned};

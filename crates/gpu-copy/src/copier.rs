@@ -3,6 +3,7 @@
 use std::sync::{Arc, LazyLock, Mutex};
 use std::thread;
 
+use gpu_alloc::ENOUGH_THREADS;
 use gpu_core::internal::lock;
 use gpu_core::{Device, Stream};
 
@@ -12,9 +13,6 @@ use crate::transfer::Progress;
 use crate::{Result, Transfer};
 
 const RING_BYTES: usize = 64 << 20;
-
-/// More threads than this only share the same memory bandwidth.
-const ENOUGH_THREADS: usize = 12;
 
 /// Makes copies, with a label and settings. Clones share threads and staging memory.
 ///

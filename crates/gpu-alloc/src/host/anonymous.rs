@@ -8,14 +8,12 @@ use gpu_core::internal::lock;
 use gpu_core::sys::Address;
 use memmap2::{Advice, MmapMut};
 
-use super::Cores;
+use super::{Cores, ENOUGH_THREADS};
 
 const PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
 /// What a thread touches at a time. Less than this is not worth starting one.
 const SHARE: usize = 16 << 20;
-/// More threads than this only share the same memory bandwidth.
-const ENOUGH_THREADS: usize = 12;
 
 /// A private mapping, used from its first multiple of a huge page.
 #[derive(Debug)]

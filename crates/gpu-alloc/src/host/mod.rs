@@ -12,6 +12,9 @@ mod cores;
 pub(crate) use anonymous::{Anonymous, room};
 pub use cores::Cores;
 
+/// More threads than this only share the same memory bandwidth.
+pub const ENOUGH_THREADS: usize = 12;
+
 /// Nothing says how much of the host's memory is available.
 #[cfg(not(target_os = "linux"))]
 pub(crate) fn room() -> Option<usize> {

@@ -12,6 +12,7 @@ pub(super) use other::Mapping;
 #[cfg(target_os = "linux")]
 mod linux {
     use std::fs::File;
+    use std::ops::Range;
     use std::os::fd::AsRawFd;
     use std::ptr;
 
@@ -62,34 +63,48 @@ mod linux {
         ///
         /// No other thread may write the same bytes meanwhile.
         pub(in crate::file) unsafe fn try_write(&self, from: &[u8], offset: u64) -> bool {
-            let within = offset + from.len() as u64 <= self.bytes as u64;
-            // SAFETY: the range is within the mapping, and this thread's as the caller promises.
-            if !within || !unsafe { self.allocate(offset as usize, from.len()) } {
+            if offset + from.len() as u64 > self.bytes as u64 {
                 return false;
             }
-            let to = (self.address + offset as usize) as *mut u8;
+            let (start, end) =
+                (self.address + offset as usize, self.address + offset as usize + from.len());
+            let advise = |pages: Range<usize>, advice| {
+                // SAFETY: the pages are within the mapping, and neither advice changes a byte of a file.
+                pages.is_empty()
+                    || unsafe { libc::madvise(pages.start as _, pages.len(), advice) } == 0
+            };
+            let populated = advise(start - start % self.page..end, libc::MADV_POPULATE_WRITE);
+            // SAFETY: the range is within the mapping, and this thread's as the caller promises.
+            if !populated && !unsafe { self.allocate(offset as usize, from.len()) } {
+                return false;
+            }
             // SAFETY: as above. Its pages exist, and the file keeps its length.
-            unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) };
+            unsafe { (start as *mut u8).copy_from_nonoverlapping(from.as_ptr(), from.len()) };
+            if populated {
+                // The threads share the unmapping, which would take one of them a fifth of the time at the end.
+                advise(
+                    start.next_multiple_of(self.page)..end - end % self.page,
+                    libc::MADV_DONTNEED,
+                );
+            }
             true
         }
 
-        /// Gives a range its pages, and says whether it has them all.
+        /// Gives a range its pages where they cannot be populated, as under gVisor and Linux before 5.14, and says whether
+        /// it has them all.
         ///
         /// # Safety
         ///
         /// The range must be within the mapping, and this thread's to write.
         unsafe fn allocate(&self, offset: usize, bytes: usize) -> bool {
-            let (descriptor, skip) = (self.file.as_raw_fd(), offset % self.page);
-            let at = |offset: usize| (self.address + offset) as *mut libc::c_void;
-            // SAFETY: as the caller promises. None of the calls changes a byte outside the range.
+            let (descriptor, at) =
+                (self.file.as_raw_fd(), (self.address + offset) as *mut libc::c_void);
+            // SAFETY: as the caller promises. Neither call changes a byte outside the range.
             unsafe {
-                if libc::madvise(at(offset - skip), skip + bytes, libc::MADV_POPULATE_WRITE) == 0 {
-                    return true;
-                }
-                // gVisor and Linux before 5.14 lack that advice. gVisor's `fallocate` clears new pages
+                // gVisor's `fallocate` clears new pages
                 // under the file's lock. A read at the end of the file makes it account for the pages
                 // of the destination without that, which leaves `fallocate` only to confirm them.
-                libc::pread(descriptor, at(offset), bytes, self.bytes as _);
+                libc::pread(descriptor, at, bytes, self.bytes as _);
                 libc::fallocate(descriptor, 0, offset as _, bytes as _) == 0
             }
         }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::slice;
 
+use gpu_alloc::ENOUGH_THREADS;
 use gpu_core::sys::Address;
 
 use super::Tally;
@@ -117,13 +118,11 @@ impl Reading<'_> {
     fn read_cached(&self, disk: &Disk<'_>, piece: Chunk) -> Result<()> {
         let range = piece.offset..piece.offset + piece.bytes;
         self.layout.spans(range, GAP, BOUNCE_BYTES).try_for_each(|span| {
-            if let (Target::Host(_), Some(to)) = (self.target, self.layout.address_of(&span)) {
-                // SAFETY: it is initialised host memory of a destination, and this thread's alone.
+            if let Some(to) = self.in_place(&span, piece) {
+                // SAFETY: it is initialised host memory of a destination or of the piece's lease, and this thread's alone.
                 let into = unsafe { slice::from_raw_parts_mut(to as *mut u8, span.bytes) };
                 return disk.read(into, span.offset, span.bytes);
             }
-            // The system writes through the cache, from where a device fetches slowly. So it gets a
-            // small buffer that stays there, and the ring is written around the cache.
             Bounce::with(|bounce| {
                 let bytes = bounce.first(span.bytes)?;
                 disk.read(bytes, span.offset, span.bytes)?;
@@ -131,6 +130,19 @@ impl Reading<'_> {
                 Ok(())
             })
         })
+    }
+
+    /// Where the system can put `span` itself, which saves a copy.
+    ///
+    /// It writes through the cache, and a device fetches slowly from the caches of a few cores. So a few threads read into
+    /// small buffers that stay there, and write the ring around the cache.
+    fn in_place(&self, span: &Span, piece: Chunk) -> Option<Address> {
+        let destination = self.layout.address_of(span)?;
+        match self.target {
+            Target::Host(_) => Some(destination),
+            Target::Device(queue) => (queue.threads().count() >= ENOUGH_THREADS)
+                .then(|| piece.address + (span.transfer.start - piece.offset) as Address),
+        }
     }
 
     /// Copies `range` of the transfer, which lies within both `span` and `piece`, out of the span's

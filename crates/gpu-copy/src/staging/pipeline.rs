@@ -42,10 +42,16 @@ impl<'a> Cutter<'a> {
         // gets short chunks. Each costs a few microseconds of driver calls, so they are of even size.
         let (most, chunks) = (queue.ring.segment_bytes(), (total / (256 << 10)).clamp(1, 8));
         let chunk = total.div_ceil(chunks).next_multiple_of(4096).clamp(4096, most);
-        let piece = (chunk / 16).next_multiple_of(4096).max((most / 4).min(64 << 10));
+        let piece = (chunk / 16).next_multiple_of(4096).max((most / 4).min(32 << 10));
         // Waking a thread costs more than it saves on this little.
         let piece = if total <= most.min(256 << 10) { chunk } else { piece };
         Self { queue, total, next: 0, chunk, piece }
+    }
+
+    /// How many chunks are filled at a time. Three keep the threads from waiting for the slowest piece of one. A long
+    /// transfer takes more, so that they also have work while the caller waits for the driver's lock.
+    fn ahead(&self) -> usize {
+        if self.total / self.chunk >= 32 { 8 } else { 3 }
     }
 
     /// The next chunk's lease and offset. It waits for one only if the call has no other `held`.
@@ -85,14 +91,11 @@ impl Queue<'_> {
         report: &mut dyn FnMut(Chunk) -> Result<()>,
         enqueue: &mut Enqueue<'_>,
     ) -> Result<Progress> {
-        /// Chunks being filled: enough that no thread waits for the slowest piece of one.
-        const AHEAD: usize = 3;
-
         let (mut cutter, mut backoff) = (Cutter::new(self, total), BACKOFF.start());
         // In each entry the task comes first, so that it is dropped before its memory.
         let (mut filling, mut progress) = (VecDeque::new(), Progress::Done);
         loop {
-            while filling.len() < AHEAD
+            while filling.len() < cutter.ahead()
                 && let Some((lease, chunk)) = cutter.lease(filling.len())?
             {
                 lease.on_host(true);

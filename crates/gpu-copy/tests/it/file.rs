@@ -2,7 +2,7 @@ use std::fs::File;
 use std::io::{Seek, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use gpu_copy::{Error, read_file};
+use gpu_copy::{Copier, Error, read_file};
 use gpu_testkit::on_both;
 
 use crate::world::{PLACES, Place, World, assert_same, copiers, noise, small_ring};
@@ -17,7 +17,9 @@ on_both! {
     fn a_range_reaches_every_kind_with_rising_progress(rig) {
         let (world, bytes) = (World::new(rig)?, noise(1_100_000, 1));
         let mut file = file_of(&bytes);
-        for (copier, place) in copiers().iter().flat_map(|c| PLACES.map(|place| (c, place))) {
+        // This many threads read straight into the ring.
+        let many = Copier::builder().threads(12).ring_bytes(1 << 20).build();
+        for (copier, place) in copiers().iter().chain([&many]).flat_map(|c| PLACES.map(|place| (c, place))) {
             for (offset, len) in [(1_100_000, 0), (1_099_999, 1), (13, 1_099_001)] {
                 let (mut target, mut reports) = (world.holding(place, &vec![0; len])?, Vec::new());
                 copier.read_file(&file, offset as u64, target.all(), &world.stream, |done| reports.push(done))?;
