@@ -18,6 +18,7 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("gpu-alloc-chain", "chain"),
     ("gpu-copy", "round_trip"),
     ("gpu-safetensors", "load"),
+    ("gpu-share", "publish"),
     ("gpu-nccl", "all_reduce"),
     ("gpu-context", "operator"),
 ];

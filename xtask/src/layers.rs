@@ -13,9 +13,10 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("gpu-alloc-chain", &["gpu-event"]),
     ("gpu-copy", &["gpu-alloc-chain"]),
     ("gpu-safetensors", &["gpu-copy"]),
+    ("gpu-share", &["gpu-alloc-chain"]),
     ("gpu-nccl", &["gpu-alloc-chain"]),
     ("gpu-context", &["gpu-alloc-chain", "gpu-copy", "gpu-nccl"]),
-    ("gpu-capi", &["gpu-safetensors"]),
+    ("gpu-capi", &["gpu-safetensors", "gpu-share"]),
     ("xtask", &[]),
 ];
 /// Edges that must be behind a feature.
