@@ -38,9 +38,14 @@
 #define GPURT_PAUSED 5
 
 /**
- * A file of weights, or the folder for one, does not exist.
+ * A file of weights, the folder for one, or a name of shared tensors does not exist.
  */
 #define GPURT_NO_SUCH_FILE 6
+
+/**
+ * The tensors of another process, such as `gpurt hold`.
+ */
+typedef struct GpurtShared GpurtShared;
 
 /**
  * An open safetensors file or sharded folder.
@@ -80,6 +85,44 @@ typedef struct GpurtStatistics {
    */
   uint64_t waits;
 } GpurtStatistics;
+
+/**
+ * A tensor of a safetensors file, and its memory. Fields are only ever added at the end.
+ */
+typedef struct GpurtWeight {
+  /**
+   * Its name, as `name_bytes` of UTF-8. It is not terminated, since it may hold any character.
+   */
+  const char *name;
+  /**
+   * The length of `name`.
+   */
+  size_t name_bytes;
+  /**
+   * The format's name for the type of its elements, such as `BF16`, as a terminated string.
+   */
+  const char *dtype;
+  /**
+   * Its length in each of `dimensions`. The last is contiguous.
+   */
+  const size_t *shape;
+  /**
+   * The length of `shape`.
+   */
+  size_t dimensions;
+  /**
+   * Its `bytes` of memory.
+   */
+  void *data;
+  /**
+   * Its size.
+   */
+  size_t bytes;
+  /**
+   * Nonzero if `data` is device memory, and 0 if the host can use it.
+   */
+  int on_device;
+} GpurtWeight;
 
 /**
  * A live block of `gpurt_tensor_alloc`.
@@ -206,44 +249,6 @@ typedef struct GpurtSpan {
   bool starts_segment;
 } GpurtSpan;
 
-/**
- * A tensor of a safetensors file, and its memory. Fields are only ever added at the end.
- */
-typedef struct GpurtWeight {
-  /**
-   * Its name, as `name_bytes` of UTF-8. It is not terminated, since it may hold any character.
-   */
-  const char *name;
-  /**
-   * The length of `name`.
-   */
-  size_t name_bytes;
-  /**
-   * The format's name for the type of its elements, such as `BF16`, as a terminated string.
-   */
-  const char *dtype;
-  /**
-   * Its length in each of `dimensions`. The last is contiguous.
-   */
-  const size_t *shape;
-  /**
-   * The length of `shape`.
-   */
-  size_t dimensions;
-  /**
-   * Its `bytes` of memory.
-   */
-  void *data;
-  /**
-   * Its size.
-   */
-  size_t bytes;
-  /**
-   * Nonzero if `data` is device memory, and 0 if the host can use it.
-   */
-  int on_device;
-} GpurtWeight;
-
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -343,6 +348,48 @@ const char *gpurt_last_error(void);
  * The status of this thread's last failure, or `GPURT_OK`. The failure is then forgotten.
  */
 int gpurt_take_last_status(void);
+
+/**
+ * Maps the tensors that are published under `name`, read-only. Their owner must run as the user `owner`,
+ * or for -1 as this process's, and answer within `timeout_ms`. Sets `*shared` to the result, `*count` to its
+ * number of tensors, and `*device` to this process's number for the GPU that holds them. They stay valid
+ * if the owner ends. A name that nobody has gives `GPURT_NO_SUCH_FILE`.
+ *
+ * # Safety
+ *
+ * `name` must be null or a terminated string, and the other pointers null or writable. No process may
+ * write the tensors.
+ */
+int gpurt_shared_attach(const char *name,
+                        int64_t owner,
+                        uint64_t timeout_ms,
+                        struct GpurtShared **shared,
+                        size_t *count,
+                        int *device);
+
+/**
+ * Describes the shared tensor at `index`. `size` is `sizeof(GpurtWeight)` as the caller was compiled. Its
+ * `data` can be read on any stream at once, and all pointers are good until `shared` is detached. Only
+ * `bytes` is known to lie in the memory: `dtype` and `shape` are the owner's word.
+ *
+ * # Safety
+ *
+ * `shared` must be null or attached, and `tensor` must be null or point to `size` writable bytes.
+ */
+int gpurt_shared_describe(const struct GpurtShared *shared,
+                          size_t index,
+                          struct GpurtWeight *tensor,
+                          size_t size);
+
+/**
+ * Blocks until the device is idle, and lets go of the tensors. Null is ignored. After a failure, as during
+ * a graph capture, `shared` is still attached.
+ *
+ * # Safety
+ *
+ * `shared` must be null or attached, and no later work or graph may use its tensors.
+ */
+int gpurt_shared_detach(struct GpurtShared *shared);
 
 /**
  * As `gpurt_alloc`, for a block that `gpurt_tensor_free` frees. A `pooled` stream is never waited for

@@ -47,6 +47,8 @@ pub(crate) enum Failure {
     Weights(Box<WeightsError>),
     #[error("{0}")]
     Argument(String),
+    #[error("{1}")]
+    Sharing(c_int, String),
     #[error("a bug in gpurt was caught; standard error has its message")]
     Panic,
 }
@@ -66,6 +68,7 @@ impl Failure {
             Self::Runtime(error) if error.is_out_of_memory() => GPURT_OUT_OF_MEMORY,
             Self::OverFraction(_) | Self::TorchOutOfMemory(_) => GPURT_OUT_OF_MEMORY,
             Self::Paused => GPURT_PAUSED,
+            Self::Sharing(status, _) => *status,
             Self::Weights(error) => match &**error {
                 error if error.is_out_of_memory() => GPURT_OUT_OF_MEMORY,
                 WeightsError::Io { error, .. } if error.kind() == ErrorKind::NotFound => {

@@ -5,13 +5,16 @@
 //! from any thread, and none unwinds. A failure gives null or a nonzero status, and leaves a message
 //! for [`gpurt_last_error`].
 //!
-//! The `gpurt_weights_` functions load and save safetensors files.
+//! The `gpurt_weights_` functions load and save safetensors files, and the `gpurt_shared_` functions attach
+//! to tensors that another process holds.
 //!
 //! The Python package `gpurt`, in `python/`, puts PyTorch, CuPy and RMM on this library.
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod failure;
 mod heaps;
+#[cfg(target_os = "linux")]
+mod shared;
 mod sized;
 mod tensors;
 /// cbindgen:ignore
@@ -24,6 +27,8 @@ use failure::{guarded, status, utf8_path};
 use gpu_alloc::{Address, RawStream};
 use heaps::heap;
 pub use heaps::use_devices;
+#[cfg(target_os = "linux")]
+pub use shared::*;
 use sized::write_sized;
 pub use tensors::*;
 pub use weights::*;
@@ -40,7 +45,7 @@ pub const GPURT_INVALID_ARGUMENT: c_int = 3;
 pub const GPURT_FAILED: c_int = 4;
 /// `gpurt_tensor_alloc` was called during a pause.
 pub const GPURT_PAUSED: c_int = 5;
-/// A file of weights, or the folder for one, does not exist.
+/// A file of weights, the folder for one, or a name of shared tensors does not exist.
 pub const GPURT_NO_SUCH_FILE: c_int = 6;
 
 /// What a device's heap holds, in bytes unless said otherwise. Fields are only ever added at the end.

@@ -11,6 +11,7 @@ python3 "$GPURT_BUNDLE/share/python/tests/on_torch.py"
 python3 "$GPURT_BUNDLE/share/python/tests/on_torch_plug_in.py"
 python3 "$GPURT_BUNDLE/share/python/tests/on_torch_weights.py"
 python3 -m gpurt "$GPURT_BUNDLE/share/python/tests/on_torch_weights.py"
+python3 "$GPURT_BUNDLE/share/python/tests/on_torch_shared.py"
 python3 "$GPURT_BUNDLE/share/pytorch/training.py" --small
 python3 -m gpurt -m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 \
     "$GPURT_BUNDLE/share/python/tests/on_launcher.py"

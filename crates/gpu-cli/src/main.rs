@@ -2,6 +2,8 @@
 
 mod bandwidth;
 mod diagnose;
+#[cfg(target_os = "linux")]
+mod hold;
 mod info;
 mod replay;
 mod terminal;
@@ -25,12 +27,17 @@ enum Command {
     Replay(replay::Options),
     /// Compare the ranks' dumps of a communicator, and name the rank to blame
     Diagnose(diagnose::Options),
+    /// Load a model once and keep it on the GPU, for other processes to attach to
+    #[cfg(target_os = "linux")]
+    Hold(hold::Options),
 }
 
 fn main() -> ExitCode {
     let out = &mut io::stdout().lock();
     let result = match parse() {
         Command::Diagnose(options) => diagnose::run(&options, out),
+        #[cfg(target_os = "linux")]
+        Command::Hold(options) => hold::run(&options, out),
         Command::Info => info::run(out),
         Command::Bandwidth(options) => bandwidth::run(&options, out),
         Command::Replay(options) => replay::run(&options, out),

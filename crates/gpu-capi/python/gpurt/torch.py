@@ -8,8 +8,9 @@ from ._library import Error
 from ._torch_install import install
 from ._torch_load import load_file
 from ._torch_save import save_file, save_file_in_background
+from ._torch_shared import attach_weights
 
-__all__ = ["attach", "install", "load_file", "save_file", "save_file_in_background"]
+__all__ = ["attach", "attach_weights", "install", "load_file", "save_file", "save_file_in_background"]
 
 
 def attach(stream: torch.cuda.Stream) -> None:

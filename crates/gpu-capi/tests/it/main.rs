@@ -2,6 +2,9 @@
 //! `client.c` tests the built library on a real GPU.
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each call passes live streams and locals")]
 
+#[cfg(target_os = "linux")]
+mod shared;
+
 use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
 use std::sync::{Arc, LazyLock};
@@ -12,7 +15,7 @@ use gpu_sys::Driver;
 use gpu_testkit::Sim;
 
 static SIM: LazyLock<Arc<Sim>> = LazyLock::new(|| {
-    let sim = Sim::builder().devices(8).memory(1 << 30).build();
+    let sim = Sim::builder().devices(9).memory(1 << 30).build();
     assert!(use_devices(Device::list(sim.clone(), (0, 0)).unwrap()));
     sim
 });

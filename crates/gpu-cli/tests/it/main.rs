@@ -1,6 +1,8 @@
 //! `gpurt` from end to end. Only the `cuda` test lets it find a driver.
 
 mod diagnose;
+#[cfg(target_os = "linux")]
+mod hold;
 mod outputs;
 mod plot;
 mod replay;
