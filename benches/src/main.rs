@@ -16,6 +16,7 @@ mod nccl;
 mod program;
 mod raw;
 mod rows;
+mod share;
 mod torch;
 mod traces;
 mod weights;
@@ -39,6 +40,7 @@ const MODULES: &[&[Group]] = &[
     nccl::GROUPS,
     torch::GROUPS,
     weights::GROUPS,
+    share::GROUPS,
 ];
 
 /// Runs the side-by-side benchmarks on GPU 0
@@ -54,7 +56,8 @@ struct Options {
 
 fn run(Options { file, only }: Options) -> Result<()> {
     let groups = Vec::from_iter(MODULES.iter().copied().flatten());
-    if let Some(outcome) = nccl::run_as_rank().or_else(|| harness::run_as_group(&groups)) {
+    let part = nccl::run_as_rank().or_else(share::run_as_part);
+    if let Some(outcome) = part.or_else(|| harness::run_as_group(&groups)) {
         return outcome;
     }
     let device = gpu_core::Device::open(0)?;
