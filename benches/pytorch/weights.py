@@ -11,11 +11,15 @@ import argparse
 import contextlib
 import importlib.util
 import json
+import multiprocessing
+import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
 LOADERS = ("gpurt", "safetensors", "instanttensor", "fastsafetensors", "runai_model_streamer")
@@ -23,7 +27,20 @@ CASES = ("load-tmpfs", "load-cached", "load-cold", "save-tmpfs", "background")
 PATIENCE = 300
 """The seconds that a run may take."""
 
+# Importing PyTorch takes longer than most runs, so their processes are forked from one that has done only that.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["safetensors.torch"])
+
 Figures = dict[str, float]
+
+
+def work(*arguments: str) -> Figures:
+    """One run, in a process of its own."""
+    # Some libraries print.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    sys.argv[1:] = arguments
+    signal.alarm(PATIENCE)
+    return importlib.import_module("weights_worker").main()
 
 
 class Bench:
@@ -32,14 +49,12 @@ class Bench:
         self.model = memory / "model.safetensors"
 
     def run(self, action: str, library: str, path: Path) -> Figures:
-        worker = Path(__file__).with_name("weights_worker.py")
         size = "small" if self.options.small else "full"
-        command = [sys.executable, str(worker), action, library, str(path), self.options.device, size]
-        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=PATIENCE, check=False)
-        if done.returncode:
-            sys.exit(f"{action} by {library} has failed")
-        # Some libraries print too.
-        return json.loads(done.stdout.splitlines()[-1])
+        with ProcessPoolExecutor(1, PROCESSES) as pool:
+            try:
+                return pool.submit(work, action, library, str(path), self.options.device, size).result()
+            except BrokenProcessPool:
+                sys.exit(f"{action} by {library} has crashed or hangs")
 
     def rounds(self, one_round: Callable[[], Figures]) -> Figures:
         rounds = [one_round() for _ in range(self.options.rounds)]

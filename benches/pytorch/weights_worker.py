@@ -1,7 +1,6 @@
 """One timed and checked load or save for `weights.py`: ACTION LIBRARY PATH DEVICE SIZE."""
 
 import importlib
-import json
 import os
 import statistics
 import sys
@@ -121,7 +120,3 @@ def main() -> dict[str, float]:
         tensors = safetensors.torch.load_file(PATH, DEVICE)
     check(tensors)
     return {"GB/s": sum(tensor.nbytes for tensor in tensors.values()) / seconds / 1e9}
-
-
-if __name__ == "__main__":
-    print(f"\n{json.dumps(main())}")

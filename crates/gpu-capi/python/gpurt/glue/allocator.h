@@ -26,10 +26,12 @@ class Allocator final : public Caches {
   }
 
   void* raw_alloc(size_t size) override {
+    if (is_uncached()) return native_->raw_alloc(size);
     return raw_alloc_with_stream(size, c10::cuda::getCurrentCUDAStream());
   }
 
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
+    if (is_uncached()) return native_->raw_alloc_with_stream(size, stream);
     const auto current = c10::cuda::getCurrentCUDAStream();
     const bool pooled = stream == current.stream() && is_pooled(current);
     return allocate_on(size, current.device_index(), stream, pooled);

@@ -151,10 +151,12 @@ class Caches : public Pools {
     c10::reportOutOfMemoryToProfiler(size, figures.allocated_bytes[0].current,
                                      figures.reserved_bytes[0].current, {c10::kCUDA, device});
     tell_observers(device, size, allowed(device, total), free);
-    const auto amount =
-        size > kMostBytes ? "more than 1EB memory" : c10::CachingAllocator::format_size(size);
+    using c10::CachingAllocator::format_size;
+    const auto amount = size > kMostBytes ? "more than 1EB memory" : format_size(size);
     C10_THROW_ERROR(OutOfMemoryError,
-                    c10::str("CUDA out of memory. Tried to allocate ", amount, ". ", why));
+                    c10::str("CUDA out of memory. Tried to allocate ", amount, ". GPU ", int{device},
+                             " has a total capacity of ", format_size(total), " of which ",
+                             format_size(free), " is free. ", why));
   }
 
   std::mutex mutex_;
