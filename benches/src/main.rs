@@ -17,6 +17,7 @@ mod program;
 mod raw;
 mod rows;
 mod share;
+mod sleep;
 mod torch;
 mod traces;
 mod weights;
@@ -41,6 +42,7 @@ const MODULES: &[&[Group]] = &[
     torch::GROUPS,
     weights::GROUPS,
     share::GROUPS,
+    sleep::GROUPS,
 ];
 
 /// Runs the side-by-side benchmarks on GPU 0

@@ -43,6 +43,27 @@
 #define GPURT_NO_SUCH_FILE 6
 
 /**
+ * The calling thread allocates from a region that is asleep.
+ */
+#define GPURT_ASLEEP 7
+
+/**
+ * A sleep copies the region's bytes to pinned memory, which the wake frees.
+ */
+#define GPURT_CONTENTS_KEEP 0
+
+/**
+ * A sleep drops the region's bytes, and its blocks wake as zeros.
+ */
+#define GPURT_CONTENTS_DISCARD 1
+
+/**
+ * As `GPURT_CONTENTS_KEEP`, and the host copy outlasts the wake. The next sleep of this kind copies
+ * nothing unless a block has been allocated since, so it loses whatever has been written since.
+ */
+#define GPURT_CONTENTS_UNCHANGED 2
+
+/**
  * The tensors of another process, such as `gpurt hold`.
  */
 typedef struct GpurtShared GpurtShared;
@@ -85,6 +106,33 @@ typedef struct GpurtStatistics {
    */
   uint64_t waits;
 } GpurtStatistics;
+
+/**
+ * What a region holds on all devices, in bytes unless said otherwise. Fields are only ever added at
+ * the end.
+ */
+typedef struct GpurtRegionStatistics {
+  /**
+   * Device memory taken from the driver.
+   */
+  uint64_t held;
+  /**
+   * Allocated and not yet freed, as requested, whether or not it is asleep.
+   */
+  uint64_t live;
+  /**
+   * The number of live blocks.
+   */
+  uint64_t blocks;
+  /**
+   * Pinned memory that holds its contents.
+   */
+  uint64_t host;
+  /**
+   * 1 if it is asleep on any device, and otherwise 0.
+   */
+  uint64_t asleep;
+} GpurtRegionStatistics;
 
 /**
  * A tensor of a safetensors file, and its memory. Fields are only ever added at the end.
@@ -315,7 +363,8 @@ int gpurt_attach_stream(int device, void *stream);
 int gpurt_detach_stream(int device, void *stream);
 
 /**
- * Returns every wholly free page to the driver. It blocks until the work on them has run.
+ * Returns every wholly free page of the device's heap and regions to the driver. It blocks until the
+ * work on them has run.
  */
 int gpurt_trim(int device);
 
@@ -348,6 +397,63 @@ const char *gpurt_last_error(void);
  * The status of this thread's last failure, or `GPURT_OK`. The failure is then forgotten.
  */
 int gpurt_take_last_status(void);
+
+/**
+ * Makes the calling thread's `gpurt_alloc` and `gpurt_tensor_alloc` take memory from the region `name`,
+ * which is made if it is new. Null goes back to the device's heap. Any thread frees the blocks as usual.
+ * While the region is asleep, an allocation from it gives `GPURT_ASLEEP`.
+ *
+ * # Safety
+ *
+ * `name` must be null or a terminated string.
+ */
+int gpurt_region_use(const char *name);
+
+/**
+ * Blocks until every device in use is idle, and gives the region's pages back to the driver. Its blocks
+ * keep their addresses, and may be freed meanwhile. `contents` is a `GPURT_CONTENTS_` value. It does
+ * nothing to a region that is asleep.
+ *
+ * # Safety
+ *
+ * `name` must be null or a terminated string. No work on the region's blocks may be queued from this
+ * call until `gpurt_region_wake` has succeeded, and no graph may be being captured.
+ */
+int gpurt_region_sleep(const char *name,
+                       int contents);
+
+/**
+ * Maps new pages at the region's addresses, and blocks until its contents are back. After a failure, such
+ * as `GPURT_OUT_OF_MEMORY`, nothing is lost and the call can be made again.
+ *
+ * # Safety
+ *
+ * `name` must be null or a terminated string.
+ */
+int gpurt_region_wake(const char *name);
+
+/**
+ * Puts the region `sleeping` to sleep while `waking` wakes, which takes its memory as that becomes free.
+ * After a failure, either may have succeeded.
+ *
+ * # Safety
+ *
+ * As for `gpurt_region_sleep` and `gpurt_region_wake`.
+ */
+int gpurt_region_swap(const char *sleeping,
+                      int contents,
+                      const char *waking);
+
+/**
+ * Fills in `statistics` as `gpurt_statistics` does.
+ *
+ * # Safety
+ *
+ * `name` must be null or a terminated string, and `statistics` null or point to `size` writable bytes.
+ */
+int gpurt_region_statistics(const char *name,
+                            struct GpurtRegionStatistics *statistics,
+                            size_t size);
 
 /**
  * Maps the tensors that are published under `name`, read-only. Their owner must run as the user `owner`,

@@ -10,8 +10,8 @@ use gpu_safetensors::Error as WeightsError;
 use gpu_sys::Status;
 
 use crate::{
-    GPURT_FAILED, GPURT_INVALID_ARGUMENT, GPURT_NO_SUCH_FILE, GPURT_OK, GPURT_OUT_OF_MEMORY,
-    GPURT_PAUSED, GPURT_UNKNOWN_POINTER,
+    GPURT_ASLEEP, GPURT_FAILED, GPURT_INVALID_ARGUMENT, GPURT_NO_SUCH_FILE, GPURT_OK,
+    GPURT_OUT_OF_MEMORY, GPURT_PAUSED, GPURT_UNKNOWN_POINTER,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -26,6 +26,10 @@ pub(crate) enum Failure {
     TorchOutOfMemory(Box<Failure>),
     #[error("tensors cannot be allocated during a pause")]
     Paused,
+    #[error(
+        "a region cannot sleep or wake during a CUDA graph capture, or while a MemPool is open"
+    )]
+    RegionInCapture,
     #[error("there is no pause to end")]
     NotPaused,
     #[error(
@@ -69,6 +73,7 @@ impl Failure {
             Self::OverFraction(_) | Self::TorchOutOfMemory(_) => GPURT_OUT_OF_MEMORY,
             Self::Paused => GPURT_PAUSED,
             Self::Sharing(status, _) => *status,
+            Self::Runtime(Error::Asleep { .. }) => GPURT_ASLEEP,
             Self::Weights(error) => match &**error {
                 error if error.is_out_of_memory() => GPURT_OUT_OF_MEMORY,
                 WeightsError::Io { error, .. } if error.kind() == ErrorKind::NotFound => {
@@ -87,6 +92,7 @@ impl Failure {
             | Self::Null(_)
             | Self::Capturing
             | Self::PrivatePool
+            | Self::RegionInCapture
             | Self::NotPaused
             | Self::Argument(_)
             | Self::PathEncoding => GPURT_INVALID_ARGUMENT,

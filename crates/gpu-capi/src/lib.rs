@@ -7,12 +7,14 @@
 //!
 //! The `gpurt_weights_` functions load and save safetensors files, and the `gpurt_shared_` functions attach
 //! to tensors that another process holds.
+//! The `gpurt_region_` functions put memory to sleep.
 //!
 //! The Python package `gpurt`, in `python/`, puts PyTorch, CuPy and RMM on this library.
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod failure;
 mod heaps;
+mod regions;
 #[cfg(target_os = "linux")]
 mod shared;
 mod sized;
@@ -23,10 +25,11 @@ mod weights;
 
 use std::ffi::{c_char, c_int, c_void};
 
-use failure::{guarded, status, utf8_path};
+use failure::{Failure, guarded, status, utf8_path};
 use gpu_alloc::{Address, RawStream};
-use heaps::heap;
 pub use heaps::use_devices;
+use heaps::{existing_heap, heap};
+pub use regions::*;
 #[cfg(target_os = "linux")]
 pub use shared::*;
 use sized::write_sized;
@@ -47,6 +50,8 @@ pub const GPURT_FAILED: c_int = 4;
 pub const GPURT_PAUSED: c_int = 5;
 /// A file of weights, the folder for one, or a name of shared tensors does not exist.
 pub const GPURT_NO_SUCH_FILE: c_int = 6;
+/// The calling thread allocates from a region that is asleep.
+pub const GPURT_ASLEEP: c_int = 7;
 
 /// What a device's heap holds, in bytes unless said otherwise. Fields are only ever added at the end.
 #[repr(C)]
@@ -85,9 +90,18 @@ pub unsafe extern "C" fn gpurt_alloc(
     if size == 0 {
         return std::ptr::null_mut();
     }
+    let stream = RawStream(stream as usize);
     // SAFETY: the caller vouches for the stream.
-    let address =
-        guarded(|| Ok(unsafe { heap(device)?.raw.allocate(size, RawStream(stream as usize)) }?));
+    let address = guarded(|| unsafe {
+        let heap = heap(device)?;
+        match regions::current(device)? {
+            // A graph's memory is always the heap's.
+            Some(part) if !heap.is_capturing(stream)? => {
+                part.allocating(|| Ok(part.raw.allocate(size, stream)?))
+            }
+            _ => Ok(heap.raw.allocate(size, stream)?),
+        }
+    });
     address.unwrap_or(0) as *mut c_void
 }
 
@@ -110,10 +124,15 @@ pub unsafe extern "C" fn gpurt_free(
         return;
     }
     let _ = guarded(|| {
-        let heap = heap(device)?;
+        let (address, stream) = (pointer as Address, RawStream(stream as usize));
         // SAFETY: the caller vouches that nothing else uses the block.
-        Ok(unsafe { heap.raw.free(pointer as Address, RawStream(stream as usize)) }
-            .inspect_err(|error| heap.note_bad_free(error))?)
+        regions::on_owner(device, |raw| unsafe { raw.free(address, stream) }).inspect_err(
+            |failure| {
+                if let (Failure::Runtime(error), Some(heap)) = (failure, existing_heap(device)) {
+                    heap.note_bad_free(error);
+                }
+            },
+        )
     });
 }
 
@@ -129,9 +148,8 @@ pub extern "C" fn gpurt_record_stream(
     if pointer.is_null() {
         return GPURT_OK;
     }
-    status(|| {
-        Ok(heap(device)?.raw.record_stream(pointer as Address, RawStream(stream as usize))?)
-    })
+    let (address, stream) = (pointer as Address, RawStream(stream as usize));
+    status(|| regions::on_owner(device, |raw| raw.record_stream(address, stream)))
 }
 
 /// As `gpurt_record_stream`, and the block waits for `stream` alone.
@@ -150,7 +168,7 @@ pub unsafe extern "C" fn gpurt_record_live_stream(
     }
     let (address, stream) = (pointer as Address, RawStream(stream as usize));
     // SAFETY: as the caller promises.
-    status(|| Ok(unsafe { heap(device)?.raw.record_live_stream(address, stream) }?))
+    status(|| regions::on_owner(device, |raw| unsafe { raw.record_live_stream(address, stream) }))
 }
 
 /// Promises that `stream` stays alive until `gpurt_detach_stream`. Other streams can then have its
@@ -176,10 +194,11 @@ pub unsafe extern "C" fn gpurt_detach_stream(device: c_int, stream: *mut c_void)
     status(|| Ok(unsafe { heap(device)?.raw.detach(RawStream(stream as usize)) }?))
 }
 
-/// Returns every wholly free page to the driver. It blocks until the work on them has run.
+/// Returns every wholly free page of the device's heap and regions to the driver. It blocks until the
+/// work on them has run.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurt_trim(device: c_int) -> c_int {
-    status(|| Ok(heap(device)?.raw.release_all()?))
+    status(|| regions::trim(device))
 }
 
 /// Fills in `statistics`, whose `size` is `sizeof(GpurtStatistics)` as the caller was compiled.

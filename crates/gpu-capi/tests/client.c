@@ -69,6 +69,26 @@ int main(void) {
     CHECK(cudaStreamEndCapture(capturing, &graph) == cudaErrorStreamCaptureInvalidated);
   }
 
+  // A graph replays on a region's block after a sleep, which has waited for the block's last write.
+  cudaGraphExec_t replay;
+  GpurtRegionStatistics asleep;
+  (void)cudaGetLastError();
+  CHECK(gpurt_region_use("weights") == GPURT_OK);
+  void* weights = gpurt_alloc(SIZE, 0, capturing);
+  CHECK(weights && !cudaStreamBeginCapture(capturing, cudaStreamCaptureModeGlobal));
+  CHECK(!cudaMemcpyAsync(host, weights, SIZE, cudaMemcpyDefault, capturing));
+  CHECK(!cudaStreamEndCapture(capturing, &graph) && !cudaGraphInstantiate(&replay, graph, 0));
+  CHECK(!cudaMemsetAsync(ballast, 0, BALLAST, capturing) && !cudaMemsetAsync(weights, 9, SIZE, capturing));
+  CHECK(gpurt_region_sleep("weights", GPURT_CONTENTS_KEEP) == GPURT_OK);
+  CHECK(gpurt_region_statistics("weights", &asleep, sizeof asleep) == GPURT_OK);
+  CHECK(asleep.held == 0 && asleep.host == SIZE);
+  CHECK(!gpurt_alloc(SIZE, 0, capturing) && gpurt_take_last_status() == GPURT_ASLEEP);
+  CHECK(gpurt_region_use(NULL) == GPURT_OK && gpurt_region_wake("weights") == GPURT_OK);
+  CHECK(!cudaGraphLaunch(replay, capturing) && !cudaStreamSynchronize(capturing));
+  for (size_t at = 0; at < SIZE; at++) CHECK(host[at] == 9);
+  gpurt_free(weights, SIZE, 0, capturing);
+  CHECK(gpurt_take_last_status() == GPURT_OK);
+
   CHECK(!gpurt_alloc((size_t)1 << 42, 0, NULL) && strstr(gpurt_last_error(), "4.00 TiB requested"));
   CHECK(gpurt_take_last_status() == GPURT_OUT_OF_MEMORY);
   gpurt_free(ballast, BALLAST, 0, NULL);

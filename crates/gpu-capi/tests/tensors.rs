@@ -14,7 +14,7 @@ const MIB: usize = 1 << 20;
 const SIZE: usize = size_of::<GpurtTensorStatistics>();
 
 static SIM: LazyLock<Arc<Sim>> = LazyLock::new(|| {
-    let sim = Sim::builder().devices(5).memory(1 << 30).build();
+    let sim = Sim::builder().devices(7).memory(1 << 30).build();
     assert!(use_devices(Device::list(sim.clone(), (0, 0)).unwrap()));
     sim
 });
@@ -138,4 +138,102 @@ fn bad_arguments_are_refused() {
     ] {
         assert_eq!(status, GPURT_INVALID_ARGUMENT);
     }
+}
+
+fn in_region<T>(name: &CStr, work: impl FnOnce() -> T) -> T {
+    assert_eq!(unsafe { gpurt_region_use(name.as_ptr()) }, GPURT_OK);
+    let result = work();
+    assert_eq!(unsafe { gpurt_region_use(std::ptr::null()) }, GPURT_OK);
+    result
+}
+
+fn sleep(name: &CStr, contents: i32) -> i32 {
+    unsafe { gpurt_region_sleep(name.as_ptr(), contents) }
+}
+
+fn wake(name: &CStr) -> i32 {
+    unsafe { gpurt_region_wake(name.as_ptr()) }
+}
+
+fn region(name: &CStr) -> GpurtRegionStatistics {
+    let (mut figures, size) = (Default::default(), size_of::<GpurtRegionStatistics>());
+    assert_eq!(unsafe { gpurt_region_statistics(name.as_ptr(), &mut figures, size) }, GPURT_OK);
+    figures
+}
+
+/// The allocated and the reserved MiB, on which the statistics and the spans must agree.
+fn mebibytes(device: i32) -> [usize; 2] {
+    let (figures, spans) = (statistics(device), spans(device));
+    let counted =
+        [figures.allocated_bytes, figures.reserved_bytes].map(|it| it[0].current as usize);
+    let listed: [usize; 2] = [true, false].map(|only_live| {
+        spans.iter().filter(|span| span.allocated || !only_live).map(|span| span.size).sum()
+    });
+    assert_eq!(counted, listed);
+    counted.map(|bytes| bytes / MIB)
+}
+
+#[test]
+fn sleeping_tensors_leave_the_statistics_and_can_be_freed() {
+    let (_turn, stream) = begin(5);
+    let outside = allocate(4 * MIB, 5, stream);
+    let [kept, freed] =
+        in_region(c"weights", || [4, 6].map(|size| allocate(size * MIB, 5, stream)));
+    unsafe { SIM.fill(5, kept as u64, 7, 4 * MIB, gpu_sys::RawStream(stream as usize)) }.unwrap();
+    assert_eq!((mebibytes(5), region(c"weights").held), ([14, 14], 10 * MIB as u64));
+
+    gpurt_tensor_pause();
+    assert_eq!(sleep(c"weights", GPURT_CONTENTS_KEEP), GPURT_INVALID_ARGUMENT);
+    assert_eq!([gpurt_tensor_resume(), sleep(c"weights", GPURT_CONTENTS_KEEP)], [GPURT_OK; 2]);
+    assert_eq!((mebibytes(5), region(c"weights").held, region(c"weights").asleep), ([4, 4], 0, 1));
+    for device in [5, 6] {
+        assert!(in_region(c"weights", || allocate(1, device, null_mut())).is_null());
+        assert_eq!(gpurt_take_last_status(), GPURT_ASLEEP);
+    }
+    assert_eq!(unsafe { gpurt_tensor_record_stream(freed, 5, null_mut()) }, GPURT_OK);
+    free(freed);
+    assert_eq!((mebibytes(5), statistics(5).active[0].current), ([4, 4], 1));
+
+    assert_eq!((wake(c"weights"), mebibytes(5), region(c"weights").host), (GPURT_OK, [8, 8], 0));
+    let mut last = 0u8;
+    let (from, raw) = (kept as u64 + 4 * MIB as u64 - 1, gpu_sys::RawStream(stream as usize));
+    unsafe { SIM.copy(5, &raw mut last as u64, from, 1, raw).and(SIM.stream_synchronize(5, raw)) }
+        .unwrap();
+    assert_eq!(last, 7);
+    [outside, kept].into_iter().for_each(free);
+    assert_eq!((gpurt_tensor_empty_cache(5), mebibytes(5)), (GPURT_OK, [0, 0]));
+    assert!(SIM.reports().is_empty(), "{:#?}", SIM.reports());
+}
+
+#[test]
+fn a_limit_covers_the_heap_and_the_regions_that_are_awake() {
+    let (_turn, stream) = begin(6);
+    let swap = |from: &CStr, to: &CStr| unsafe {
+        gpurt_region_swap(from.as_ptr(), GPURT_CONTENTS_DISCARD, to.as_ptr())
+    };
+    assert_eq!(gpurt_tensor_set_limit(6, 100 * MIB), GPURT_OK);
+    let first = in_region(c"first", || allocate(60 * MIB, 6, stream));
+    assert!(allocate(60 * MIB, 6, stream).is_null());
+    assert!(in_region(c"second", || allocate(60 * MIB, 6, stream)).is_null());
+    assert_eq!(sleep(c"first", GPURT_CONTENTS_DISCARD), GPURT_OK);
+    // A plain block is in a region too, and is freed as any other.
+    let second = in_region(c"second", || unsafe { gpurt_alloc(60 * MIB, 6, stream) });
+    assert_eq!((wake(c"first"), region(c"first").asleep), (GPURT_OUT_OF_MEMORY, 1));
+
+    assert_eq!([swap(c"second", c"first"), gpurt_tensor_set_limit(6, usize::MAX)], [GPURT_OK; 2]);
+    assert_eq!(statistics(6).reserved_bytes[0].peak as usize, 60 * MIB);
+    assert_eq!(
+        [swap(c"first", c"second"), gpurt_record_stream(second, 6, null_mut())],
+        [GPURT_OK; 2]
+    );
+    assert_eq!([c"first", c"second"].map(|name| region(name).held), [0, 60 * MIB as u64]);
+    gpurt_take_last_status();
+    unsafe { gpurt_free(second, 0, 6, stream) };
+    free(first);
+    assert_eq!([gpurt_take_last_status(), gpurt_trim(6)], [GPURT_OK; 2]);
+    assert_eq!(region(c"second"), GpurtRegionStatistics::default());
+
+    let wrong =
+        [sleep(c"first", 3), sleep(c"frist", 0), unsafe { gpurt_region_wake(std::ptr::null()) }];
+    assert_eq!(wrong, [GPURT_INVALID_ARGUMENT; 3]);
 }

@@ -1,6 +1,7 @@
 //! The parts of a heap, behind their locks.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock, Weak};
 
 use crossbeam_utils::CachePadded;
@@ -34,6 +35,8 @@ pub(crate) struct HeapState {
     central: CachePadded<Mutex<Central>>,
     /// With slabs: held through a miss, and taken before the central lock.
     pub(super) upstream_lock: Option<UpstreamLock>,
+    /// The bytes that other allocators hold under the same limits.
+    pub(super) held_beside: AtomicUsize,
     /// Set if it is a region's heap.
     pub(super) gate: OnceLock<Arc<Gate>>,
 }
@@ -110,6 +113,7 @@ impl HeapState {
             this: this.clone(),
             central: Mutex::new(central).into(),
             upstream_lock,
+            held_beside: AtomicUsize::new(0),
             gate: OnceLock::new(),
         })
     }

@@ -54,14 +54,7 @@ unsafe impl Allocator for Sleeper {
     }
 
     fn release(&self, bytes: usize) -> Result<()> {
-        let mut state = self.state()?;
-        self.heap.release(bytes)?;
-        state.saved.forget_all_but(&self.space.freeze()?.pages());
-        if self.gate.is_written()? {
-            state.saved.forget_present();
-        }
-        self.free_unused(&mut state);
-        Ok(())
+        self.trimming(|| self.heap.release(bytes))
     }
 
     fn usage(&self) -> Result<Usage> {
@@ -74,6 +67,18 @@ unsafe impl Allocator for Sleeper {
 }
 
 impl Sleeper {
+    /// Runs `trim` between sleeps and wakes, and frees what the host copy no longer needs.
+    pub(super) fn trimming(&self, trim: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut state = self.state()?;
+        trim()?;
+        state.saved.forget_all_but(&self.space.freeze()?.pages());
+        if self.gate.is_written()? {
+            state.saved.forget_present();
+        }
+        self.free_unused(&mut state);
+        Ok(())
+    }
+
     /// Frees the host copy once the last block has gone. A sleep or wake under way is left to it.
     pub(super) fn free_host_copy_if_empty(&self) {
         if self.host_bytes.load(SeqCst) > 0

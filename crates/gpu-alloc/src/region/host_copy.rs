@@ -171,7 +171,7 @@ impl Piece {
 /// The pieces must be of `device`, and no queued work may use them.
 unsafe fn free(device: &Device, pieces: Vec<Piece>) {
     let (threads, pieces) = (pieces.len().min(FREEING_THREADS), Mutex::new(pieces));
-    let next = || lock(&pieces).pop();
+    let (next, _relaxed) = (|| lock(&pieces).pop(), RelaxedMode::new(device));
     let work = || {
         while let Some(mut piece) = next() {
             // SAFETY: as the caller promises, and the piece is dropped after a success.

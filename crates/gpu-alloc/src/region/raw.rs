@@ -24,9 +24,15 @@ impl Region {
         self.sleeper.gate.admit(true)
     }
 
+    /// As [`RawHeap::release_all`].
+    #[doc(hidden)]
+    pub fn release_all(&self) -> Result<()> {
+        self.sleeper.trimming(|| self.sleeper.heap.release_all())
+    }
+
     /// Does what follows the free of a buffer, for a raw block.
     #[doc(hidden)]
-    pub fn note_raw_free(&self) {
+    pub fn tidy_after_free(&self) {
         self.sleeper.free_host_copy_if_empty();
     }
 }

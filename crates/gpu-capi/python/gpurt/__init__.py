@@ -9,8 +9,22 @@ from typing import TYPE_CHECKING
 
 from ._heap import Statistics, save_snapshot, statistics, trim
 from ._library import Error
+from ._regions import OutOfMemoryError, RegionStatistics, region, region_statistics, sleep, swap, wake
 
-__all__ = ["Error", "Statistics", "save_snapshot", "statistics", "trim"]
+__all__ = [
+    "Error",
+    "OutOfMemoryError",
+    "RegionStatistics",
+    "Statistics",
+    "region",
+    "region_statistics",
+    "save_snapshot",
+    "sleep",
+    "statistics",
+    "swap",
+    "trim",
+    "wake",
+]
 
 if TYPE_CHECKING:
     from . import cupy as cupy

@@ -42,6 +42,43 @@ class Case(unittest.TestCase):
         self.assertEqual((after.held, after.blocks, after.bad_frees), (0, 0, 0))
 
 
+class Regions(Case):
+    def allocate(self, size: int) -> int:
+        address: int = gpurt._library.load().gpurt_alloc(size, 1, FIRST)
+        return address
+
+    def free(self, *addresses: int) -> None:
+        for address in addresses:
+            gpurt._library.load().gpurt_free(address, 0, 1, FIRST)
+
+    def test_regions_nest_and_end_with_an_error_too(self) -> None:
+        with self.assertRaisesRegex(gpurt.Error, "install"), gpurt.region("outer"):
+            pass
+        gpurt._heap.current_device.append(lambda: 1)
+        with gpurt.region("outer"):
+            with self.assertRaises(KeyError), gpurt.region("inner"):
+                blocks = [self.allocate(1)]
+                raise KeyError
+            with gpurt.region(None):
+                blocks.append(self.allocate(2))
+            blocks.append(self.allocate(3))
+        blocks.append(self.allocate(4))
+        live = [gpurt.region_statistics(name).live for name in ("inner", "outer")]
+        self.assertEqual((live, gpurt.statistics(1).live), ([1, 3], 6))
+        self.free(*blocks)
+
+    def test_wrong_arguments_are_named(self) -> None:
+        wrong: Any = 3
+        with self.assertRaisesRegex(gpurt.Error, 'no region "wieghts"'):
+            gpurt.wake("wieghts")
+        with self.assertRaisesRegex(ValueError, "one of"):
+            gpurt.swap("a", "b", wrong)
+        with self.assertRaisesRegex(ValueError, "null character"):
+            gpurt.sleep("a\0")
+        with self.assertRaisesRegex(TypeError, "is a string"):
+            gpurt.region_statistics(wrong)
+
+
 class Heap(Case):
     def test_a_wrong_device_is_named(self) -> None:
         for device in (-1, 2, 1 << 32):

@@ -12,6 +12,7 @@ from typing import Any
 import gpu_case
 import torch
 import torch_basics
+import torch_sleep
 from gpu_case import LONG_WAIT, MIB, filled, load_kernels
 from torch.cuda import _memory_viz
 
@@ -28,6 +29,10 @@ def setUpModule() -> None:
 
 
 class Basics(torch_basics.Basics):
+    pass
+
+
+class Regions(torch_sleep.Regions, torch_sleep.Graphs):
     pass
 
 

@@ -7,6 +7,7 @@ import warnings
 
 import torch
 import torch_basics
+import torch_sleep
 from gpu_case import filled, load_kernels
 
 import gpurt
@@ -32,6 +33,10 @@ class PlugIn(torch_basics.Basics):
     def test_private_pools_are_refused(self) -> None:
         with self.assertRaisesRegex(RuntimeError, "memory pools do not work"):
             torch._C._cuda_beginAllocateToPool(0, torch.cuda.graph_pool_handle())
+
+
+class Regions(torch_sleep.Regions):
+    pass
 
 
 if __name__ == "__main__":

@@ -3,13 +3,14 @@
 use std::ffi::c_int;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
-use gpu_alloc::{Address, Error, RawStream};
+use gpu_alloc::{Address, Error, RawHeap, RawStream};
 use gpu_sys::fork;
 
-use super::books::{Block, books};
+use super::books::{Block, InRegion, books};
 use super::figures::Amount;
 use crate::failure::Failure;
 use crate::heaps::{check_number, existing_heap, heap};
+use crate::regions;
 
 /// The number of pauses. Every call that may reach the driver holds it, so a pause begins after those.
 static PAUSES: RwLock<usize> = RwLock::new(0);
@@ -31,25 +32,43 @@ pub(crate) unsafe fn allocate(
     if *pauses > 0 {
         return Err(Failure::Paused);
     }
-    let raw = &heap(device)?.raw;
+    // SAFETY: as the caller promises.
+    let allocate = |region| unsafe { allocate_in(region, requested, device, stream, pooled) };
+    match regions::current(device)? {
+        Some(part) => part.allocating(|| allocate(Some(part))),
+        None => allocate(None),
+    }
+}
+
+/// # Safety
+///
+/// As for [`allocate`], and there must be no pause.
+#[inline]
+unsafe fn allocate_in(
+    region: InRegion,
+    requested: usize,
+    device: c_int,
+    stream: RawStream,
+    pooled: bool,
+) -> Result<Address, Failure> {
+    let raw = raw_heap(region, device)?;
     let (limit, is_new, stale) = {
         let mut books = books();
         let own = books.of(device);
-        let limit = own.limit.map(|limit| limit.saturating_sub(own.figures.reserved_beside()));
         let stale = own.figures.peak_depends_on_awaited(requested.min(isize::MAX as usize / 2));
-        (limit, pooled && !own.adopted.contains(&stream), stale)
+        (own.room(), pooled && !own.adopted.contains(&(region, stream)), stale)
     };
     if is_new {
         // SAFETY: a pooled stream lives for good.
         unsafe { raw.adopt(stream) }?;
-        books().of(device).adopted.push(stream);
+        books().of(device).adopted.push((region, stream));
     }
     if stale {
         refresh_awaited(device)?;
     }
     // SAFETY: the caller vouches for the stream.
     let allocated = unsafe { raw.allocate_within(requested, stream, limit) };
-    let (held, mut books) = (raw.holdings()?, books());
+    let (held, mut books) = (heap(device)?.raw.holdings()?, books());
     let figures = &mut books.of(device).figures;
     let address = allocated.map_err(|error| {
         figures.note_holdings(held);
@@ -58,13 +77,21 @@ pub(crate) unsafe fn allocate(
         }
         blame_fraction(error)
     })?;
-    figures.note_allocation(requested, held);
-    books.blocks.insert(address, Block { device, stream, pooled, requested, users: Vec::new() });
+    figures.note_allocation(requested);
+    figures.note_holdings(held);
+    let (users, counted) = (Vec::new(), true);
+    books
+        .blocks
+        .insert(address, Block { device, stream, pooled, requested, users, region, counted });
     Ok(address)
 }
 
+fn raw_heap(region: InRegion, device: c_int) -> Result<&'static RawHeap, Failure> {
+    region.map_or_else(|| Ok(&heap(device)?.raw), |part| Ok(&part.raw))
+}
+
 /// The heap's own advice on a limit names a Rust function.
-fn blame_fraction(error: Error) -> Failure {
+pub(crate) fn blame_fraction(error: Error) -> Failure {
     match error {
         Error::OutOfMemory(mut error) if error.limit.is_some_and(|it| !it.from_environment) => {
             error.limit = None;
@@ -98,18 +125,21 @@ pub(crate) unsafe fn free(
     if !block.users.is_empty() {
         block.users.extend(reader.take().filter(|reader| !block.users.contains(reader)));
     }
-    let new_reader = reader.filter(|&reader| !own.readers.contains(&(block.stream, reader)));
+    let new_reader =
+        reader.filter(|&reader| !own.readers.contains(&(block.region, block.stream, reader)));
     if *pauses > 0 {
         block.users.extend(new_reader);
     }
-    if block.users.is_empty() {
-        own.figures.note_free(block.requested);
-    } else {
-        own.figures.note_awaited_free(block.requested);
-        if *pauses > 0 {
-            books.deferred.push((address, block));
-            return Ok(true);
-        }
+    match (block.counted, block.users.is_empty()) {
+        (true, true) => own.figures.note_free(block.requested),
+        (true, false) => own.figures.note_awaited_free(block.requested),
+        (false, _) => {}
+    }
+    // The free of a region's last block also frees its host copy, which waits for the device.
+    let frees_host_copy = || block.region.is_some_and(|part| part.region.host_bytes() > 0);
+    if *pauses > 0 && (!block.users.is_empty() || frees_host_copy()) {
+        books.deferred.push((address, block));
+        return Ok(true);
     }
     drop(books);
     // SAFETY: as the caller promises.
@@ -127,19 +157,21 @@ unsafe fn release(
     mut block: Block,
     new_reader: Option<RawStream>,
 ) -> Result<(), Failure> {
-    let raw = &heap(block.device)?.raw;
+    let raw = raw_heap(block.region, block.device)?;
     if let Some(reader) = new_reader {
         // SAFETY: as the caller promises.
         match unsafe { raw.add_reader(block.stream, reader) } {
-            Ok(()) => books().of(block.device).readers.push((block.stream, reader)),
+            Ok(()) => books().of(block.device).readers.push((block.region, block.stream, reader)),
             Err(_) => block.users.push(reader),
         }
     }
     // SAFETY: as the caller promises.
     unsafe {
         block.users.iter().try_for_each(|&user| raw.record_live_stream(address, user))?;
-        Ok(raw.free(address, block.stream)?)
+        raw.free(address, block.stream)?;
     }
+    block.region.into_iter().for_each(|part| part.region.tidy_after_free());
+    Ok(())
 }
 
 /// Notes that `stream` of `device` uses the block too, and says whether that is a tensor's.
@@ -152,6 +184,11 @@ pub(crate) fn record_stream(address: Address, device: Option<c_int>, stream: Raw
         block.users.push(stream);
     }
     true
+}
+
+/// Keeps a pause from beginning, unless there is one.
+pub(crate) fn unless_paused() -> Option<RwLockReadGuard<'static, usize>> {
+    Some(pauses()).filter(|pauses| **pauses == 0)
 }
 
 pub(super) fn pause() {
@@ -173,9 +210,9 @@ pub(crate) fn release_cache(device: c_int) -> Result<(), Failure> {
     check_number(device)?;
     let Some(heap) = existing_heap(device) else { return Ok(()) };
     let _no_new_pause = pauses();
-    let (released, held) = (heap.raw.release_all(), heap.raw.holdings()?);
+    let (released, held) = (regions::trim(device), heap.raw.holdings()?);
     books().of(device).figures.note_holdings(held);
-    Ok(released?)
+    released
 }
 
 /// Brings up to date the figures that change with no call from the framework.
@@ -188,12 +225,22 @@ pub(super) fn refresh(device: c_int) -> Result<(), Failure> {
     }
     let held = heap.raw.holdings()?;
     books().of(device).figures.note_holdings(held);
-    Ok(())
+    // A reclaim may have trimmed them.
+    regions::report_holdings(device)
 }
 
 /// There must be no pause, and so no deferred block.
 fn refresh_awaited(device: c_int) -> Result<(), Failure> {
-    let awaited = Amount::of_spans(&heap(device)?.raw.awaited()?);
+    let mut awaited = Amount::default();
+    for raw in awake_heaps(device)? {
+        awaited = awaited.plus(Amount::of_spans(&raw.awaited()?));
+    }
     books().of(device).figures.set_awaited(awaited);
     Ok(())
+}
+
+/// The heap of `device`, and those of its regions that are awake.
+pub(super) fn awake_heaps(device: c_int) -> Result<Vec<&'static RawHeap>, Failure> {
+    let awake = regions::parts_on(device)?.into_iter().filter(|part| !part.region.is_asleep());
+    Ok(awake.map(|part| &part.raw).chain([&heap(device)?.raw]).collect())
 }

@@ -65,6 +65,8 @@ pub(super) struct Figures {
     beside: GpurtTensorStatistics,
     /// Freed and still active. Some may have finished since the heap was last asked.
     awaited: Amount,
+    /// What the device's heap and its regions were last seen to hold.
+    held: [RawHoldings; 2],
 }
 
 pub(super) fn rounded(bytes: usize) -> usize {
@@ -128,9 +130,8 @@ impl GpurtTensorStatistics {
 }
 
 impl Figures {
-    pub(super) fn note_allocation(&mut self, requested: usize, held: RawHoldings) {
+    pub(super) fn note_allocation(&mut self, requested: usize) {
         self.count(requested, 1);
-        self.note_holdings(held);
     }
 
     pub(super) fn note_free(&mut self, requested: usize) {
@@ -147,7 +148,17 @@ impl Figures {
         self.own.refusals += 1;
     }
 
-    pub(super) fn note_holdings(&mut self, RawHoldings { small, large, .. }: RawHoldings) {
+    pub(super) fn note_holdings(&mut self, of_heap: RawHoldings) {
+        self.set_held([of_heap, self.held[1]]);
+    }
+
+    pub(super) fn note_regions(&mut self, of_regions: RawHoldings) {
+        self.set_held([self.held[0], of_regions]);
+    }
+
+    fn set_held(&mut self, [heap, regions]: [RawHoldings; 2]) {
+        self.held = [heap, regions];
+        let (small, large) = (heap.small + regions.small, heap.large + regions.large);
         let (held, before) = ((small + large) as i64, self.own.reserved_bytes[0].current);
         self.own.growths += i64::from(held > before);
         self.own.releases += i64::from(held < before);

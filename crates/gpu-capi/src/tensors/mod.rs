@@ -12,7 +12,9 @@ use std::ffi::{c_int, c_void};
 
 use gpu_alloc::{Address, RawStream};
 
+pub(crate) use self::blocks::blame_fraction;
 use self::books::books;
+pub(crate) use self::books::{fraction_limit, note_regions, recount};
 pub use self::figures::{GpurtCounter, GpurtTensorStatistics};
 pub use self::spans::GpurtSpan;
 use crate::failure::{Failure, guarded, status};

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use foldhash::HashSet;
 use gpu_alloc::{RawSpan, RawStream, SpanState};
 
-use super::blocks::refresh;
+use super::blocks::{awake_heaps, refresh};
 use super::books::books;
 use crate::failure::Failure;
 use crate::heaps::existing_heap;
@@ -35,8 +35,12 @@ pub struct GpurtSpan {
 
 pub(super) fn list(device: c_int) -> Result<Vec<GpurtSpan>, Failure> {
     refresh(device)?;
-    let Some(heap) = existing_heap(device) else { return Ok(Vec::new()) };
-    let (spans, books) = (heap.raw.spans()?, books());
+    let mut spans = Vec::new();
+    for raw in existing_heap(device).map_or(Ok(Vec::new()), |_| awake_heaps(device))? {
+        spans.extend(raw.spans()?);
+    }
+    spans.sort_by_key(|span| span.address);
+    let books = books();
     let deferred: HashSet<_> = books.deferred.iter().map(|&(address, _)| address).collect();
     let mut listed: Vec<GpurtSpan> = Vec::with_capacity(spans.len());
     for RawSpan { address, bytes: size, stream, state, small, .. } in spans {

@@ -20,6 +20,7 @@ mod model;
 mod peer;
 mod pin;
 mod pitched;
+mod regions;
 mod staging;
 mod within;
 mod workers;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpu_alloc::{Direct, Memory};
+use gpu_alloc::{Contents, Direct, Memory, Region};
 use gpu_nccl::Reduction::Sum;
 use gpu_nccl::{Buffer, Communicator, Error, Heap};
 use gpu_sim::ReportKind;
@@ -11,7 +11,12 @@ use gpu_testkit::Sim;
 use crate::arguments::refused;
 use crate::job::{Outcome, Rank, on_both, on_sim, on_sim_with, options};
 
-on_both!(reductions_from_registered_memory, a_window_of_one_rank, heap_buffers_across_mappings);
+on_both!(
+    reductions_from_registered_memory,
+    a_window_of_one_rank,
+    heap_buffers_across_mappings,
+    a_graph_after_a_sleep
+);
 
 const MIB: usize = 1 << 20;
 
@@ -103,6 +108,45 @@ fn heap_buffers_across_mappings(at: &Rank) -> Outcome {
     comm.all_reduce_in_place(&mut part, Sum, &at.stream)?.synchronize()?;
     assert_eq!(at.download(&part), [2 * size; 64]);
     Ok(())
+}
+
+/// Only rank 1 gets new pages, so that the others would go on using its old ones.
+fn a_graph_after_a_sleep(at: &Rank) -> Outcome {
+    let (comm, region) = (at.join()?, Region::new(&at.device, "model")?);
+    let mut x = comm.register(region.zeroed::<u8>(MIB, &at.stream)?)?;
+    let mut y = region.zeroed::<u8>(MIB, &at.stream)?;
+    let (graph, _) = at.stream.capture(|stream| comm.all_reduce(&x, &mut y, Sum, stream))?;
+    // The simulator's ranks share a process, where no region can sleep during another rank's capture.
+    at.signal("captured");
+    at.await_signal("captured", 0..at.size);
+    for round in 1..3 {
+        gpu_nccl::AsViewMut::as_view_mut(&mut x).fill_bytes(round, &at.stream)?;
+        if at.rank == 1 {
+            region.sleep(Contents::Keep)?;
+            let asleep = |error| matches!(error, gpu_nccl::CoreError::Asleep { .. });
+            assert!(graph.replay().is_err_and(asleep));
+            refused(
+                comm.all_reduce(&x, &mut y, Sum, &at.stream),
+                "the region \"model\" is asleep: wake it first",
+            );
+            region.wake()?;
+            at.signal(&format!("awake-{round}"));
+        }
+        at.await_signal(&format!("awake-{round}"), 1..2);
+        graph.replay()?;
+        comm.synchronize()?;
+        assert_eq!(at.download(&y.view(MIB - 8..)?), [round * at.size as u8; 8]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_regions_buffers_are_staged_though_nccl_handles_several_mappings() {
+    on_sim_with(Sim::builder().devices(2).nccl_version(2, 29), |at| {
+        a_graph_after_a_sleep(at)?;
+        assert_eq!(at.sim.as_ref().unwrap().calls_to("comm_register"), 0);
+        Ok(())
+    });
 }
 
 #[test]

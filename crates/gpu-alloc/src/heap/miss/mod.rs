@@ -20,6 +20,8 @@ mod stitch;
 mod wait;
 mod whole_pages;
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use gpu_core::internal::Reclaim;
 use gpu_core::{Limit, Result, Stream};
 
@@ -87,7 +89,11 @@ impl HeapState {
             None => None,
         };
         let len = self.settings.sizing.len(request);
-        let limit = request.within(self.settings.limit).within(limit).limit();
+        let whole_limit = request.within(self.settings.limit).within(limit).limit();
+        let mut limit = whole_limit;
+        if let Some(limit) = &mut limit {
+            limit.bytes = limit.bytes.saturating_sub(self.held_beside.load(Relaxed));
+        }
         let mut miss = Miss::new(self, central, stream, len, limit);
         if request.whole_pages
             && let Some(placed) = whole_pages::serve(&mut miss, central, request.one_page)?
@@ -100,8 +106,8 @@ impl HeapState {
             central.unlocked(|| self.trim(u64::MAX, Wait::UnlessBlocked))??;
             outcome = Miss::new(self, central, stream, len, limit).serve(central)?;
         }
-        outcome.or_else(|limit| {
-            let usage = self.usage_of(central);
+        outcome.or_else(|cause| {
+            let (usage, limit) = (self.usage_of(central), cause.and(whole_limit));
             Err(central
                 .unlocked(|| out_of_memory(&self.device, self.kind, request, usage, limit))?)
         })

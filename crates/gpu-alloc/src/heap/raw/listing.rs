@@ -59,6 +59,12 @@ impl RawHeap {
         Ok(RawHoldings { small, large: backing.held() as usize - small })
     }
 
+    /// Says that other allocators hold `bytes`, which count against this heap's limits.
+    #[doc(hidden)]
+    pub fn set_held_beside(&self, bytes: usize) {
+        self.heap.held_beside.store(bytes, std::sync::atomic::Ordering::Relaxed);
+    }
+
     /// The freed blocks that still wait for recorded streams. It asks the driver about their events, which
     /// would spoil a capture under way.
     pub fn awaited(&self) -> Result<Vec<RawSpan>> {
