@@ -1,3 +1,4 @@
+use gpu_alloc::{Contents, Region};
 use gpu_context::*;
 use gpu_testkit::{Rig, Sim, on_both};
 
@@ -36,6 +37,28 @@ on_both! {
         assert!(!second.stream().is_idle()?);
         drop(stall);
         assert_eq!((download(&second, &read)?, download(&second, &x)?), (vec![10u32; 64], vec![9; 64]));
+    }
+
+    fn a_region_cannot_sleep_between_the_binding_of_a_buffer_and_the_launch(rig) {
+        /// An argument that is bound after the buffers.
+        struct Sleeps<'a>(&'a Region, usize);
+
+        impl gpu_core::Argument for Sleeps<'_> {
+            type Value = usize;
+
+            fn bind(self, _: &Stream) -> Result<usize, CoreError> {
+                assert!(matches!(self.0.sleep(Contents::Discard), Err(CoreError::RegionInUse { .. })));
+                Ok(self.1)
+            }
+        }
+
+        let ((context, axpy), region) = (setup(rig)?, Region::new(rig.device(), "model")?);
+        let (mut out, x) = (region.alloc::<u32>(8, context.stream())?, upload(&context, &[2u32; 8])?);
+        unsafe { context.launch(&axpy.0, context.shape_for(8), (&mut out, 3u32, &x, &x, Sleeps(&region, 8))) }?;
+        region.sleep(Contents::Keep)?;
+        assert!(matches!(axpy.to(&context, &mut out, 1, &x, &x), Err(Error::Core(CoreError::Asleep { .. }))));
+        region.wake()?;
+        assert_eq!(download(&context, &out)?, [8u32; 8]);
     }
 
     fn bad_code_and_names_are_errors_that_say_why(rig) {
