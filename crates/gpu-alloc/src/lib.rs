@@ -56,6 +56,8 @@ mod source;
 mod sync;
 mod vm;
 
+#[doc(hidden)]
+pub use adaptor::RawLog;
 pub use adaptor::{Adaptor, Counted, LiveBlock, Logged, Statistics, Tracked};
 pub use allocator::{Allocator, Request, Usage};
 pub use block::{Block, Issuer, Rejected};
@@ -73,7 +75,9 @@ pub use gpu_core::{
     is_out_of_memory,
 };
 pub use graph::{GraphMemory, GraphPool};
-pub use heap::{Heap, HeapBuilder, HeapStatistics, RawHeap, RawHoldings, RawSpan, SpanState};
+pub use heap::{
+    Heap, HeapBuilder, HeapStatistics, RawCapture, RawHeap, RawHoldings, RawSpan, SpanState,
+};
 #[doc(hidden)]
 pub use host::{Cores, ENOUGH_THREADS};
 #[cfg(feature = "cudarc")]
@@ -82,6 +86,8 @@ pub use kind::{HostVisible, Kind, Managed, OnDevice, Pinned};
 pub use memory::Memory;
 #[doc(hidden)]
 pub use paged::{HeapPage, PagedRange};
+#[doc(hidden)]
+pub use peers::open_mappings;
 pub use peers::{allow_peer_access, has_peer_access};
 pub use region::{Contents, Region};
 pub use snapshot::Snapshot;

@@ -27,6 +27,13 @@ pub fn allow_peer_access(user: &Device, owner: &Device) -> Result<()> {
         Err(error) if error.status == Status::PEER_ACCESS_ALREADY_ENABLED => {}
         enabled => enabled?,
     }
+    open_mappings(user, owner)
+}
+
+/// The part of [`allow_peer_access`] that covers mapped pages and pools, for two linked devices. It
+/// leaves the driver's own peer access as the program has set it.
+pub fn open_mappings(user: &Device, owner: &Device) -> Result<()> {
+    let ordinal = user.ordinal();
     let peers = Peers::of(owner)?;
     let mut open = peers.lock()?;
     open.spaces.iter().filter_map(Weak::upgrade).try_for_each(|space| space.open_to(ordinal))?;

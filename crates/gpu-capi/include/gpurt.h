@@ -64,6 +64,11 @@
 #define GPURT_CONTENTS_UNCHANGED 2
 
 /**
+ * The memory of one graph on one device.
+ */
+typedef struct GpurtCapture GpurtCapture;
+
+/**
  * The tensors of another process, such as `gpurt hold`.
  */
 typedef struct GpurtShared GpurtShared;
@@ -304,7 +309,7 @@ extern "C" {
 /**
  * Allocates `size` bytes on `device`, aligned to 512, for use in the order of `stream`. Returns null
  * on failure, and for a size of 0, which is no failure. A stream that is capturing a graph is
- * refused, and its capture spoiled.
+ * refused, and its capture spoiled, unless `gpurt_capture_begin` has announced that capture.
  *
  * # Safety
  *
@@ -397,6 +402,58 @@ const char *gpurt_last_error(void);
  * The status of this thread's last failure, or `GPURT_OK`. The failure is then forgotten.
  */
 int gpurt_take_last_status(void);
+
+/**
+ * Makes the heap serve a graph capture on `stream`, until `gpurt_capture_end`. Call it just before
+ * `cuStreamBeginCapture`. Returns null on failure.
+ *
+ * On a stream of the capture, `gpurt_alloc` gives memory that belongs to the graph, and no block
+ * given to `gpurt_free` is reused outside the capture before `gpurt_capture_release`.
+ *
+ * # Safety
+ *
+ * `stream` must be a live stream of the device's primary context, or a default stream's handle. Any
+ * other capture under way on the device must have been announced in the same way.
+ */
+struct GpurtCapture *gpurt_capture_begin(int device, void *stream);
+
+/**
+ * Adds a stream that joins the capture, before anything is allocated or freed on it there.
+ *
+ * # Safety
+ *
+ * `capture` must be null, or from `gpurt_capture_begin` and not yet released.
+ */
+int gpurt_capture_add_stream(const struct GpurtCapture *capture, void *stream);
+
+/**
+ * Keeps a live block that the graph uses from being reused before `gpurt_capture_release`, even if
+ * it is freed after the capture.
+ *
+ * # Safety
+ *
+ * As for `gpurt_capture_add_stream`.
+ */
+int gpurt_capture_keep(const struct GpurtCapture *capture, void *pointer);
+
+/**
+ * Says that the capture has ended, whether it gave a graph or not. The memory stays the graph's.
+ *
+ * # Safety
+ *
+ * As for `gpurt_capture_add_stream`.
+ */
+int gpurt_capture_end(const struct GpurtCapture *capture);
+
+/**
+ * Gives up the graph's memory, which is reused once all work queued so far has run. Blocks that were
+ * allocated in the capture stay valid until they are freed. Null is ignored.
+ *
+ * # Safety
+ *
+ * As for `gpurt_capture_add_stream`. Neither `capture` nor its graph may be used again.
+ */
+void gpurt_capture_release(struct GpurtCapture *capture);
 
 /**
  * Makes the calling thread's `gpurt_alloc` and `gpurt_tensor_alloc` take memory from the region `name`,

@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::io::ErrorKind;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use gpu_alloc::Error;
+use gpu_alloc::{Error, GraphError};
 use gpu_safetensors::Error as WeightsError;
 use gpu_sys::Status;
 
@@ -86,7 +86,10 @@ impl Failure {
             },
             Self::Runtime(Error::WrongAllocator { .. }) => GPURT_UNKNOWN_POINTER,
             Self::Runtime(
-                Error::NoSuchDevice { .. } | Error::SizeOverflow { .. } | Error::BadSize { .. },
+                Error::NoSuchDevice { .. }
+                | Error::SizeOverflow { .. }
+                | Error::BadSize { .. }
+                | Error::Graph(GraphError::Escaped | GraphError::ForeignCapture { .. }),
             )
             | Self::NoDevice(_)
             | Self::Null(_)

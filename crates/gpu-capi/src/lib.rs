@@ -12,6 +12,7 @@
 //! The Python package `gpurt`, in `python/`, puts PyTorch, CuPy and RMM on this library.
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod capture;
 mod failure;
 mod heaps;
 mod regions;
@@ -25,6 +26,7 @@ mod weights;
 
 use std::ffi::{c_char, c_int, c_void};
 
+pub use capture::*;
 use failure::{Failure, guarded, status, utf8_path};
 use gpu_alloc::{Address, RawStream};
 pub use heaps::use_devices;
@@ -76,7 +78,7 @@ pub struct GpurtStatistics {
 
 /// Allocates `size` bytes on `device`, aligned to 512, for use in the order of `stream`. Returns null
 /// on failure, and for a size of 0, which is no failure. A stream that is capturing a graph is
-/// refused, and its capture spoiled.
+/// refused, and its capture spoiled, unless `gpurt_capture_begin` has announced that capture.
 ///
 /// # Safety
 ///

@@ -89,6 +89,28 @@ int main(void) {
   gpurt_free(weights, SIZE, 0, capturing);
   CHECK(gpurt_take_last_status() == GPURT_OK);
 
+  // An announced capture has a temporary and frees its input, and no other block meets either.
+  for (int mode = cudaStreamCaptureModeGlobal; mode <= cudaStreamCaptureModeRelaxed; mode++) {
+    cudaGraphExec_t executable;
+    void* input = gpurt_alloc(SIZE, 0, capturing);
+    CHECK(input && !cudaMemsetAsync(input, 40 + mode, SIZE, capturing));
+    GpurtCapture* memory = gpurt_capture_begin(0, capturing);
+    CHECK(memory && !cudaStreamBeginCapture(capturing, mode));
+    void* temporary = gpurt_alloc(SIZE, 0, capturing);
+    CHECK(temporary && !cudaMemcpyAsync(temporary, input, SIZE, cudaMemcpyDefault, capturing));
+    CHECK(!cudaMemcpyAsync(host, temporary, SIZE, cudaMemcpyDefault, capturing));
+    gpurt_free(temporary, SIZE, 0, capturing);
+    gpurt_free(input, SIZE, 0, capturing);
+    CHECK(!cudaStreamEndCapture(capturing, &graph) && gpurt_capture_end(memory) == GPURT_OK);
+    void* other = gpurt_alloc(SIZE, 0, capturing);
+    CHECK(other && other != temporary && !cudaMemsetAsync(other, 0, SIZE, capturing));
+    CHECK(!cudaGraphInstantiateWithFlags(&executable, graph, 0) && !cudaGraphLaunch(executable, capturing));
+    gpurt_capture_release(memory);
+    gpurt_free(other, SIZE, 0, capturing);
+    CHECK(!cudaStreamSynchronize(capturing) && host[0] == 40 + mode && host[SIZE - 1] == 40 + mode);
+    CHECK(!cudaGraphExecDestroy(executable) && !cudaGraphDestroy(graph) && statistics().live == 0);
+  }
+
   CHECK(!gpurt_alloc((size_t)1 << 42, 0, NULL) && strstr(gpurt_last_error(), "4.00 TiB requested"));
   CHECK(gpurt_take_last_status() == GPURT_OUT_OF_MEMORY);
   gpurt_free(ballast, BALLAST, 0, NULL);

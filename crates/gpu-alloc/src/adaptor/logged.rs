@@ -28,13 +28,8 @@ impl<K: Kind> Memory<K> {
     /// about 8 KiB at a time, so a job that is killed loses at most that much of its log.
     pub fn logged(&self, path: impl AsRef<Path>) -> Result<Logged<K>> {
         let path = path.as_ref();
-        let create = || {
-            let mut file = File::create(path)?;
-            file.write_all(b"Thread,Time,Action,Pointer,Size,Stream\n")?;
-            Ok(Rows { file, buffer: Vec::new() })
-        };
-        let file = create().map_err(|error| Error::io(path, error))?;
-        Ok(Logged { memory: self.adapt(Log(Writer::new(path, Ok(file)))) })
+        let file = File::create(path).map_err(|error| Error::io(path, error))?;
+        Ok(Logged { memory: self.adapt(RawLog::new(path, file)?.0) })
     }
 
     /// As [`Logged::flush`], for the outermost [`logged`](Self::logged) in this chain.
@@ -48,6 +43,36 @@ impl<K: Kind> Logged<K> {
     /// write error ends the log without failing any allocation, and is reported here.
     pub fn flush(&self) -> Result<()> {
         self.flush_log()
+    }
+}
+
+/// The same log, for a caller that allocates by address and writes the rows itself.
+pub struct RawLog(Log);
+
+impl RawLog {
+    /// Starts a log in `file`, which is empty and called `path`.
+    pub fn new(path: &Path, mut file: File) -> Result<Self> {
+        let header = file.write_all(b"Thread,Time,Action,Pointer,Size,Stream\n");
+        header.map_err(|error| Error::io(path, error))?;
+        Ok(Self(Log(Writer::new(path, Ok(Rows { file, buffer: Vec::new() })))))
+    }
+
+    /// Adds a row. `action` is `allocate`, `allocate failure` or `free`.
+    pub fn row(&self, action: &str, address: Option<Address>, bytes: usize, stream: RawStream) {
+        if let Ok(mut writer) = self.0.0.lock() {
+            writer.row(action, address, bytes, stream);
+        }
+    }
+
+    /// As [`Logged::flush`].
+    pub fn flush(&self) -> Result<()> {
+        self.0.flush()
+    }
+}
+
+impl std::fmt::Debug for RawLog {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("RawLog")
     }
 }
 

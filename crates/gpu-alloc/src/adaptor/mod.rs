@@ -9,6 +9,6 @@ mod statistics;
 mod tracked;
 
 pub use chain::Adaptor;
-pub use logged::Logged;
+pub use logged::{Logged, RawLog};
 pub use statistics::{Counted, Statistics};
 pub use tracked::{LiveBlock, Tracked};

@@ -48,5 +48,5 @@ pub use builder::HeapBuilder;
 pub(crate) use handle::{HeapHandle, HeapRef};
 pub(crate) use ledger::{Figures, Terms};
 pub use public::Heap;
-pub use raw::{RawHeap, RawHoldings, RawSpan, SpanState};
+pub use raw::{RawCapture, RawHeap, RawHoldings, RawSpan, SpanState};
 pub use statistics::HeapStatistics;

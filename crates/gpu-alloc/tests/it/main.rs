@@ -20,6 +20,7 @@ mod process;
 mod programs;
 mod raw;
 mod raw_busy;
+mod raw_capture;
 mod reclaim;
 mod reentry;
 mod sleep;

@@ -117,7 +117,7 @@ fn a_snapshot_is_saved_or_the_path_is_named() {
 }
 
 #[test]
-fn a_capturing_stream_may_free_but_not_allocate() {
+fn a_capturing_stream_may_allocate_only_once_announced() {
     let (stream, raw) = stream(5);
     let block = unsafe { gpurt_alloc(4096, 5, raw) };
     unsafe { SIM.capture_begin(5, stream.raw()) }.unwrap();
@@ -130,6 +130,23 @@ fn a_capturing_stream_may_free_but_not_allocate() {
     }
     assert!(unsafe { SIM.capture_end(5, stream.raw()) }.is_err());
     assert_eq!(unsafe { gpurt_alloc(4096, 5, raw) }, block);
+
+    let memory = unsafe { gpurt_capture_begin(5, raw) };
+    unsafe { SIM.capture_begin(5, stream.raw()) }.unwrap();
+    let temporary = unsafe { gpurt_alloc(4096, 5, raw) };
+    unsafe { gpurt_free(temporary, 4096, 5, raw) };
+    assert!(!temporary.is_null() && unsafe { SIM.capture_end(5, stream.raw()) }.is_ok());
+    assert_eq!(
+        unsafe { [gpurt_capture_keep(memory, block), gpurt_capture_end(memory)] },
+        [GPURT_OK; 2]
+    );
+    unsafe { gpurt_free(block, 4096, 5, raw) };
+    assert_eq!(unsafe { gpurt_capture_keep(memory, block) }, GPURT_UNKNOWN_POINTER);
+    assert_eq!(unsafe { gpurt_capture_add_stream(memory, raw) }, GPURT_INVALID_ARGUMENT);
+    assert_eq!(unsafe { gpurt_capture_end(null_mut()) }, GPURT_INVALID_ARGUMENT);
+    assert_eq!(statistics(5).blocks, 2);
+    [memory, null_mut()].into_iter().for_each(|memory| unsafe { gpurt_capture_release(memory) });
+    assert_eq!(statistics(5).blocks, 0);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Streams that a framework keeps for good, such as those of PyTorch's pool.
 
-use gpu_core::internal::not_forked;
+use gpu_core::internal::{Cache, Effort, RelaxedMode, not_forked};
 use gpu_core::sys::{Address, RawStream};
 use gpu_core::{Result, Stream};
 
@@ -51,6 +51,10 @@ impl RawHeap {
     ) -> Result<Address> {
         not_forked()?;
         let stream = canonical(stream);
+        if self.captures.any_open() {
+            // SAFETY: the caller vouches for the stream.
+            return unsafe { self.allocate_beside_capture(bytes, stream, limit) };
+        }
         let known = self.with_hinted(stream, 0, |lane| {
             (lane.raw.adopted && lane.raw.stream.0 == stream).then_some(lane.raw.stream.1)
         });
@@ -65,7 +69,15 @@ impl RawHeap {
     /// Returns every wholly free page to the driver. Unlike a trim, it also waits for the streams that may
     /// be waiting for another process.
     pub fn release_all(&self) -> Result<()> {
+        let _relaxed = self.captures.any_open().then(|| RelaxedMode::new(&self.heap.device));
         self.heap.release_all()
+    }
+
+    /// Returns at least `bytes` of the free pages whose work has run, or all of them, and says how many.
+    /// It waits for no stream. A heap of slabs returns nothing, since that would wait for the device.
+    #[doc(hidden)]
+    pub fn release_finished(&self, bytes: usize) -> Result<usize> {
+        self.heap.give_back(bytes, Effort::Finished)
     }
 
     /// # Safety

@@ -1,6 +1,8 @@
 //! A heap used by bare addresses and stream handles, as C callers do.
 
 mod adopted;
+mod capture;
+mod claims;
 mod hints;
 mod listing;
 mod users;
@@ -12,6 +14,8 @@ use gpu_core::internal::not_forked;
 use gpu_core::sys::{Address, Annotation, RawStream, fork};
 use gpu_core::{Error, Limit, Result, Stream};
 
+use self::capture::Captures;
+pub use self::capture::RawCapture;
 use self::hints::Hints;
 pub use self::listing::{RawHoldings, RawSpan, SpanState};
 use super::depot::Depot;
@@ -29,8 +33,11 @@ const LEGACY_ID: u64 = u64::MAX;
 /// reused. So each allocation asks the driver for the stream's id, and memory leaves a stream only
 /// behind an event for the whole device. While the device is busy each stream therefore keeps its own
 /// working set. Memory leaves an [`attach`](Self::attach)ed stream as soon as that stream's work has run.
+///
+/// A stream that is capturing a graph is served only after [`begin_capture`](Self::begin_capture).
 pub struct RawHeap {
     heap: Arc<HeapHandle>,
+    captures: Arc<Captures>,
     hints: Hints,
     /// The driver has other devices, whose default streams have the same handles as this one's.
     among_others: bool,
@@ -50,7 +57,7 @@ impl RawHeap {
 
     pub(crate) fn of_handle(heap: Arc<HeapHandle>) -> Self {
         let among_others = heap.device.driver().is_ok_and(|driver| driver.device_count() > 1);
-        Self { heap, hints: Hints::new(), among_others }
+        Self { heap, captures: Arc::default(), hints: Hints::new(), among_others }
     }
 
     /// Allocates `bytes`, aligned to 256, for use in `stream`'s order.
@@ -63,6 +70,10 @@ impl RawHeap {
     pub unsafe fn allocate(&self, bytes: usize, stream: RawStream) -> Result<Address> {
         not_forked()?;
         let stream = canonical(stream);
+        if self.captures.any_open() {
+            // SAFETY: the caller vouches for the stream.
+            return unsafe { self.allocate_beside_capture(bytes, stream, None) };
+        }
         // SAFETY: the caller vouches for the stream.
         let id = unsafe { self.id(stream) }?;
         self.allocate_by_id(bytes, (stream, id), None)
@@ -109,6 +120,7 @@ impl RawHeap {
         let at_home = |lane: &mut Lane| self.free_at_home(lane, address, stream, None);
         if stream != RawStream::PER_THREAD
             && !fork::is_child()
+            && !self.captures.any_open()
             && self.with_hinted(stream, 0, at_home).is_some()
         {
             return Ok(());
@@ -229,6 +241,9 @@ impl RawHeap {
 
     #[inline(never)]
     fn free_slowly(&self, address: Address, stream: RawStream) -> Result<()> {
+        if self.free_for_graph(address, stream)? {
+            return Ok(());
+        }
         // SAFETY: the per-thread handle is always live.
         let id =
             (stream == RawStream::PER_THREAD).then(|| unsafe { self.id(stream) }).transpose()?;

@@ -36,6 +36,9 @@ impl RawHeap {
     }
 
     fn record(&self, address: Address, user: User) -> Result<()> {
+        if self.record_for_graph(address)? {
+            return Ok(());
+        }
         let ambiguous = user.stream == RawStream::PER_THREAD
             || user.stream == RawStream::LEGACY && self.among_others;
         let depot = &self.heap.lock()?.depot;
