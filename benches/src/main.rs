@@ -4,6 +4,7 @@
 
 mod buffer;
 mod busy;
+mod candle;
 mod check;
 mod context;
 mod copy;
@@ -43,6 +44,7 @@ const MODULES: &[&[Group]] = &[
     weights::GROUPS,
     share::GROUPS,
     sleep::GROUPS,
+    candle::GROUPS,
 ];
 
 /// Runs the side-by-side benchmarks on GPU 0

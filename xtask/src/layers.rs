@@ -17,6 +17,9 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("gpu-nccl", &["gpu-alloc-chain"]),
     ("gpu-context", &["gpu-alloc-chain", "gpu-copy", "gpu-nccl"]),
     ("gpu-capi", &["gpu-safetensors", "gpu-share"]),
+    ("gpu-preload", &["gpu-copy"]),
+    ("gpu-run-embed", &[]),
+    ("gpu-run", &["gpu-preload", "gpu-run-embed"]),
     ("xtask", &[]),
 ];
 /// Edges that must be behind a feature.

@@ -6,6 +6,8 @@ mod diagnose;
 mod hold;
 mod info;
 mod replay;
+#[cfg(target_os = "linux")]
+mod run;
 mod terminal;
 mod trace;
 
@@ -30,6 +32,9 @@ enum Command {
     /// Load a model once and keep it on the GPU, for other processes to attach to
     #[cfg(target_os = "linux")]
     Hold(hold::Options),
+    /// Run an unmodified CUDA program on gpurt's heap and copies
+    #[cfg(target_os = "linux")]
+    Run(run::Options),
 }
 
 fn main() -> ExitCode {
@@ -41,6 +46,11 @@ fn main() -> ExitCode {
         Command::Info => info::run(out),
         Command::Bandwidth(options) => bandwidth::run(&options, out),
         Command::Replay(options) => replay::run(&options, out),
+        #[cfg(target_os = "linux")]
+        Command::Run(options) => match run::run(&options) {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` has left, and wants no message.

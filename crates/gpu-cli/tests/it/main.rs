@@ -6,6 +6,8 @@ mod hold;
 mod outputs;
 mod plot;
 mod replay;
+#[cfg(target_os = "linux")]
+mod run;
 
 use std::fs;
 use std::process::Command;

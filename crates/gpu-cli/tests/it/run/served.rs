@@ -1,0 +1,165 @@
+//! What the library does for a program. The scenarios are in `client.c`.
+
+use std::process::Command;
+use std::{env, fs, thread};
+
+use cudarc::driver::CudaContext;
+
+use super::{Stage, finish, succeed};
+
+const ROUTES: [&str; 6] = [
+    "./client linked",
+    "./loader libcuda.so",
+    "./loader libcuda.so.1",
+    "./loader ptsz-libcuda.so.1",
+    "./loader proc",
+    "./loader ptsz-proc",
+];
+
+#[test]
+fn every_route_to_the_driver_is_served() {
+    let stage = Stage::new();
+    for route in ROUTES {
+        let report = stage.run(&format!("--report -- {route} pointers copies")).err;
+        for part in [
+            "device 0: 3 allocations, peak live 9.00 MiB",
+            "3 copies to the device: 27.00 MiB",
+            "3 copies to the host",
+        ] {
+            assert!(report.contains(part), "{route}: {report}");
+        }
+        stage.run(&format!("{route} memory graphs"));
+    }
+    stage.run("./loader proc unknown_version");
+}
+
+#[test]
+fn an_ordinary_program_finds_nothing_amiss() {
+    let stage = Stage::new();
+    for scenarios in [
+        "second_free no_context relaunch pools",
+        "free_in_capture beside_capture",
+        "threads forks at_exit",
+    ] {
+        assert_eq!(stage.run(&format!("./client linked {scenarios}")).err, "");
+    }
+    stage.run("./client linked contexts");
+    assert!(
+        stage.run("--report ./client linked second_device").err.contains("device 1: 4 allocations")
+    );
+}
+
+#[test]
+fn a_limit_gives_cudas_status_and_one_message() {
+    let stage = Stage::new();
+    let said = stage.run("--limit 64MiB ./client linked limit").err;
+    assert!(said.lines().count() == 1 && said.contains("40.00 MiB requested"), "{said}");
+
+    let mut unusable = stage.command("./client linked copies");
+    let said = succeed(unusable.env("GPURT_MEMORY_LIMIT", "lots")).err;
+    assert!(
+        said.contains("left to the driver: GPURT_MEMORY_LIMIT") && said.contains("served nothing"),
+        "{said}"
+    );
+}
+
+#[test]
+fn each_part_can_be_turned_off() {
+    let stage = Stage::new();
+    let without = |parts: &[&str], scenario| {
+        let mut command = stage.command(&format!("--report ./client linked {scenario}"));
+        succeed(command.envs(parts.iter().map(|part| (format!("GPURT_RUN_{part}"), "0")))).err
+    };
+    let said = without(&["MEMORY"], "copies");
+    assert!(said.contains(" 0 allocations") && said.contains("3 copies"), "{said}");
+    let said = without(&["COPIES"], "copies");
+    assert!(said.contains(" 1 allocations") && !said.contains("copies"), "{said}");
+    assert!(without(&["GRAPHS"], "graphs").contains(" 24 allocations"));
+    assert!(without(&[], "graphs").contains(" 47 allocations"));
+    assert!(without(&["MEMORY", "COPIES"], "copies").starts_with("gpurt: served nothing"));
+}
+
+#[test]
+fn each_process_has_a_log_that_replays() {
+    let stage = Stage::new();
+    let script = "./client linked memory at_exit && cd / && $OLDPWD/loader proc forks";
+    fs::write(stage.path("job.csv"), "an earlier log").unwrap();
+    succeed(stage.command("--log job.csv -- sh -c").arg(script));
+    let first = fs::read_to_string(stage.path("job.csv")).unwrap();
+    assert!(
+        first.lines().last().is_some_and(|row| row.contains(",free,") && row.contains(",12345,")),
+        "{first}"
+    );
+
+    let files = fs::read_dir(&stage.folder).unwrap().map(|entry| entry.unwrap().path());
+    let logs = Vec::from_iter(files.filter(|file| file.extension().is_some_and(|it| it == "csv")));
+    assert_eq!(logs.len(), 2);
+    for log in logs {
+        let replay = succeed(
+            crate::without_driver().args(["replay", "--json", "--allocator=heap"]).arg(log),
+        );
+        assert!(replay.out.contains("\"unknown_frees\": 0"), "{}", replay.out);
+    }
+}
+
+#[test]
+fn with_no_gpu_the_program_sees_what_it_would() {
+    let stage = Stage::new();
+    let mut plain = stage.set(Command::new("./client"));
+    plain.arg("linked");
+    let [plain, under] = [plain, stage.command("./client linked")]
+        .map(|mut command| finish(command.env("STAND_IN_NO_DEVICE", "1")));
+    assert_eq!((under.code, &under.out), (Some(3), &plain.out));
+    assert!(under.err.starts_with("gpurt: served nothing"), "{}", under.err);
+}
+
+/// This test is also the program, which uses cudarc with `dynamic-loading`.
+#[test]
+fn one_line_opts_in() {
+    if env::var_os("GPURT_TEST_CHILD").is_some() {
+        gpu_run::relaunch().unwrap();
+        let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+        let sent = vec![7u8; 3 << 20];
+        return assert!(stream.clone_dtoh(&stream.clone_htod(&sent).unwrap()).unwrap() == sent);
+    }
+    opt_in(&Stage::bare());
+}
+
+fn opt_in(stage: &Stage) {
+    let mut program = stage.set(Command::new(env::current_exe().unwrap()));
+    program.args(["--exact", "run::served::one_line_opts_in"]);
+    let said = succeed(program.envs([("GPURT_TEST_CHILD", "1"), ("GPURT_RUN_REPORT", "1")])).err;
+    assert!(
+        said.contains("1 allocations, peak live 3.00 MiB") && said.contains("1 copies to the host"),
+        "{said}"
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_programs_hold_with_and_without() {
+    let stage = Stage::on_gpu();
+    // Those that expect the pool to be empty come before any plain free, which the driver does not count.
+    let most = "graphs relaunch memory second_free no_context pointers copies threads free_in_capture beside_capture";
+    // The driver starts one process at a time, but the rest overlaps.
+    thread::scope(|scope| {
+        let runs = [
+            format!("./client linked {most} forks at_exit"),
+            format!("./loader ptsz-proc {most}"),
+            "./loader libcuda.so contexts".to_owned(),
+            "--limit 64MiB ./loader ptsz-libcuda.so.1 limit".to_owned(),
+        ];
+        for words in runs {
+            let stage = &stage;
+            scope.spawn(move || {
+                assert!(stage.run(&format!("--report {words}")).err.contains("peak live"))
+            });
+        }
+        scope.spawn(|| {
+            succeed(stage.set(Command::new("./client")).arg("linked").args(most.split(' ')))
+        });
+        opt_in(&stage);
+    });
+    // Alone, since it reads the device's free memory.
+    stage.run("./loader proc pools");
+}
