@@ -4,10 +4,11 @@
 //! sends it back. The time ends when this one's stream has passed the receive, and the bytes are then checked.
 
 use std::path::Path;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use gpu_share::{Device, Endpoint, Error, Layout};
+use gpu_share::{Device, Endpoint, Error, Layout, Listener};
 
 use super::{Running, part};
 use crate::check::{expect, read};
@@ -21,26 +22,34 @@ const ROUNDS: usize = 300;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(super) fn run(rows: &mut Rows) -> Result<()> {
+    let (folder, device) = (tempfile::tempdir()?, Device::open(0)?);
+    let mut listener = Endpoint::new(folder.path().join("name"))?.listen()?;
+    let other = Running(part("echo", folder.path())?.spawn()?);
+    let ours = round_trip(&mut listener, &device)?;
+    drop(other);
+    // With one context, the GPU need not switch. What is left is the channel's own cost, and the work.
+    let one_process = thread::scope(|scope| {
+        let other = scope.spawn(|| echo(folder.path()));
+        let time = round_trip(&mut listener, &device);
+        other.join().ok().context("a thread panicked")?.and(time)
+    })?;
+    rows.add("share/hand-over-one-process", one_process, ours, "us");
+
     let sizes = [HALF, WARM_UP, ROUNDS].map(|number| number.to_string());
     let sizes = sizes.each_ref().map(String::as_str);
-    let ours = round_trip()?;
-    println!("a round trip takes {ours:.0} us");
-    let Some(queues) = run_script("hand_over.py", &sizes, &["torch"])? else { return Ok(()) };
-    println!("through PyTorch's queues, in us: {queues}");
-    let times = queues.as_object().into_iter().flatten().filter_map(|(_, time)| time.as_f64());
-    rows.add("share/hand-over", ours, times.reduce(f64::min).context("no queue was timed")?, "us");
+    let Some(times) = run_script("hand_over.py", &sizes, &["torch"])? else { return Ok(()) };
+    let time = |queue: &str| times[queue].as_f64().with_context(|| format!("{queue} has no time"));
+    rows.add("share/hand-over", ours, time("Queue")?.min(time("SimpleQueue")?), "us");
+    rows.add("share/hand-over-queue", ours, time("Queue")?, "us");
     Ok(())
 }
 
-fn round_trip() -> Result<f64> {
-    let (folder, device) = (tempfile::tempdir()?, Device::open(0)?);
-    let (stream, mut listener) =
-        (device.stream()?, Endpoint::new(folder.path().join("name"))?.listen()?);
-    let _echo = Running(part("echo", folder.path())?.spawn()?);
+fn round_trip(listener: &mut Listener, device: &Device) -> Result<f64> {
+    let stream = device.stream()?;
     let layout = Layout::new().add::<u8>("x", &[2 * HALF])?.clone();
     // SAFETY: the other side is `echo`, and only copies and fills use the buffer.
     let channel =
-        unsafe { listener.accept(&layout, &device, PATIENCE) }?.context("nobody connected")?;
+        unsafe { listener.accept(&layout, device, PATIENCE) }?.context("nobody connected")?;
     let (mut blocks, mut times) = (channel.take("x", 1)?, Vec::new());
     for round in 0..WARM_UP + ROUNDS {
         let (value, start) = ((round % 255 + 1) as u8, Instant::now());

@@ -60,8 +60,8 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let published = load(&checkpoint, endpoint.listen()?, &Device::open(options.device)?)?;
     let seconds = start.elapsed().as_secs_f64();
     catch_requests_to_stop();
-    let (status, socket) = (report::text(&endpoint.status()?), endpoint.path());
-    show(out, &format!("{status}\nLoaded in {seconds:.1} s. Attach to {name:?}, at {socket:?}."))?;
+    let status = report::text(&endpoint.status()?);
+    show(out, &format!("{status}\nLoaded in {seconds:.1} s. Attach to {name:?}."))?;
     while !STOPPED.load(Relaxed) {
         let line = match published.next_notice(POLL) {
             Some(Notice::Attached(process)) => format!("attached: {process}"),

@@ -98,6 +98,13 @@ on_both! {
         assert!(stream.is_idle()?);
     }
 
+    fn a_layout_that_grows_later_does_not_reach_past_the_page(world) {
+        let mut layout = Layout::new();
+        let draft = layout.add::<u8>("x", &[1])?.allocate(world.first.device())?;
+        layout.add::<u8>("y", &[1 << 30])?;
+        fails!(draft.bytes("y"), Error::NoSuchTensor { .. });
+    }
+
     fn a_shape_that_does_not_match_the_size_gives_no_view(world) {
         let mut layout = Layout::new();
         let draft = layout.add_bytes("x", "F32", &[1000], 8)?.allocate(world.first.device())?;
@@ -112,5 +119,23 @@ fn a_stream_of_another_device_is_refused() {
         let refused = ours.send(&mut ours.take("kv", 1)?, 0, &world.second);
         fails!(refused, Error::Core(CoreError::WrongDevice { .. }));
         Ok(())
+    });
+}
+
+#[test]
+fn a_forked_child_takes_nothing_from_its_parent() {
+    crate::world::on_sim(|world| {
+        let ((ours, theirs), published) = (world.channel()?, world.publish()?);
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let refused = matches!(ours.take("kv", 1), Err(Error::Core(CoreError::Forked)));
+            drop((ours, theirs, published));
+            unsafe { libc::_exit(i32::from(!refused)) };
+        }
+        let mut status = -1;
+        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        send(&ours, 1, 2, &world.first)?;
+        assert_eq!(read(&receive(&theirs, &world.second)?.blocks[0], &world.second)?, [2; BLOCK]);
+        Ok(world.attach().map(drop)?)
     });
 }

@@ -90,6 +90,14 @@ on_both! {
         }
     }
 
+    fn most_of_the_device_can_be_published_at_once(world) {
+        let bytes = world.first.device().memory_info()?.free / 8 * 7;
+        let mut draft = Layout::new().add::<u8>("x", &[bytes])?.allocate(world.first.device())?;
+        draft.view_mut::<u8>("x")?.narrow(bytes - 2..)?.fill_bytes(9, &world.first)?;
+        let (_published, attached) = (draft.publish(world.endpoint.listen()?)?, world.attach()?);
+        assert_eq!(to_vec(&attached.bytes("x")?.narrow(bytes - 3..)?, &world.second)?, [0, 9, 9]);
+    }
+
     fn more_than_the_device_has_is_out_of_memory(world) {
         let device = world.first.device();
         let bytes = 2 * device.memory_info()?.total;

@@ -11,8 +11,9 @@ use gpu_share::{Endpoint, Error, Layout, Notice, Published};
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::world::{LONG, World, on_sim, receive};
+use crate::world::{LONG, World, on_sim, receive, until};
 
 const SHORT: Duration = Duration::from_millis(50);
 
@@ -148,6 +149,26 @@ fn silent_clients_hold_up_nobody_and_are_turned_away() {
         let _silent = client(world);
         fails!(refusal(&published), Error::Silent { .. });
         Ok(())
+    });
+}
+
+#[test]
+fn an_owner_that_is_full_says_so_until_one_leaves() {
+    let limit = getrlimit(Resource::Nofile);
+    // This process has both ends of each connection.
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    on_sim(|world| {
+        let (published, mut clients) = (world.publish()?, Vec::new());
+        for _ in 0..512 {
+            let client = client(world);
+            net::send(&client, &greeting(1, 1), SendFlags::NOSIGNAL)?;
+            net::recv(&client, &mut [0; 64], RecvFlags::empty())?;
+            clients.push(client);
+        }
+        fails!(world.attach(), Error::Full);
+        clients.pop();
+        until(|| published.attached().len() == 511);
+        Ok(world.attach().map(drop)?)
     });
 }
 
