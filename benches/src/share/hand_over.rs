@@ -27,7 +27,7 @@ pub(super) fn run(rows: &mut Rows) -> Result<()> {
     let other = Running(part("echo", folder.path())?.spawn()?);
     let ours = round_trip(&mut listener, &device)?;
     drop(other);
-    // With one context, the GPU need not switch. What is left is the channel's own cost, and the work.
+    // With one context, the GPU need not switch.
     let one_process = thread::scope(|scope| {
         let other = scope.spawn(|| echo(folder.path()));
         let time = round_trip(&mut listener, &device);
