@@ -19,6 +19,7 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("gpu-copy", "round_trip"),
     ("gpu-safetensors", "load"),
     ("gpu-share", "publish"),
+    ("gpu-blocks", "grow"),
     ("gpu-nccl", "all_reduce"),
     ("gpu-context", "operator"),
 ];

@@ -14,6 +14,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("gpu-copy", &["gpu-alloc-chain"]),
     ("gpu-safetensors", &["gpu-copy"]),
     ("gpu-share", &["gpu-alloc-chain"]),
+    ("gpu-blocks", &["gpu-copy"]),
     ("gpu-nccl", &["gpu-alloc-chain"]),
     ("gpu-context", &["gpu-alloc-chain", "gpu-copy", "gpu-nccl"]),
     ("gpu-capi", &["gpu-safetensors", "gpu-share"]),

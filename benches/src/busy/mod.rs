@@ -16,6 +16,7 @@ mod measure;
 mod overlap;
 mod pinned;
 mod raw_streams;
+mod serving;
 #[cfg(test)]
 mod smoke;
 mod streams;
@@ -54,4 +55,6 @@ subjects! {
     "busy/adaptors/" => adaptors::run,
     "busy/copy/" => copies::run,
     "busy/await/" => awaiting::run,
+    "serve/step-beside-offload" => serving::offload,
+    "serve/grow" => serving::grow,
 }

@@ -33,12 +33,26 @@ fn verify(launch: &Launch<'_>) -> Plan {
     })
 }
 
+fn bump(launch: &Launch<'_>) -> Plan {
+    let bytes = 4 * u64::from(u32::from_ne_bytes(launch.parameter(2)));
+    let (pool, rows) = (launch.address(0), launch.shape().grid[0] as usize);
+    let plan = Plan::new([Access::read(launch.address(1), 4 * rows)], move |kernel| {
+        for row in 0..rows {
+            let piece = u64::from(u32::from_ne_bytes(kernel.bytes(0).as_chunks().0[row]));
+            let piece = kernel.reach(Access::read_write(pool + piece * bytes, bytes as usize));
+            kernel.bytes_mut(piece).iter_mut().for_each(|byte| *byte += 1);
+        }
+    });
+    plan.reaching(pool)
+}
+
 fn miniature() -> Result<(Arc<Sim>, Bench)> {
     let sim = Sim::builder().call_sites(false).build();
-    // SAFETY: each plan touches what its kernel in kernels.ptx does.
+    // SAFETY: each plan touches what its kernel does.
     unsafe {
         sim.define_kernel("spin", spin);
         sim.define_kernel("verify", verify);
+        sim.define_kernel("bump", bump);
     }
     let bench =
         Bench::new(Device::with_driver(sim.clone(), 0)?, Scale { bytes: 1024, length: 20 })?;

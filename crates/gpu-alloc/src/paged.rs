@@ -1,7 +1,7 @@
 //! Reserved addresses at which a heap's pages are mapped a second time. `gpu-blocks` builds on it.
 //!
 //! Each page is a block of the heap, allocated through the program's chain of adaptors. So it counts against
-//! limits and budgets, shows in statistics, and is opened to the heap's peers. The second mapping is in the
+//! limits and budgets, shows in statistics, is opened to the heap's peers, and sleeps with its region. The second mapping is in the
 //! heap's [`Space`], and the heap removes any that is left when it releases the page.
 
 use std::fmt;
@@ -11,6 +11,7 @@ use bytemuck::Pod;
 use gpu_core::sys::Address;
 use gpu_core::{Error, Result, Stream};
 
+use crate::buffer::Storage;
 use crate::graph::PageBlock;
 use crate::heap::HeapHandle;
 use crate::vm::{Mapping, Reservation, Space};
@@ -47,6 +48,7 @@ impl<K: Kind> PagedRange<K> {
         let request = Request::new(page.next_multiple_of(space.granule() as usize))?.of_one_page();
         let len = Request::new(bytes)?.bytes().max(1).next_multiple_of(request.bytes());
         let (addresses, stream) = (space.reserve(len as u64)?, device.stream()?);
+        let request = memory.vouch(request);
         Ok(Self { memory: memory.clone(), space, addresses, request, stream })
     }
 
@@ -71,12 +73,14 @@ impl<K: Kind> PagedRange<K> {
     ///
     /// They must lie within the range. Only its guarded aliases may be used, and only where a page is mapped.
     pub unsafe fn addresses<T: Pod>(&self, len: usize) -> Result<Buffer<T, K>> {
-        Ok(Buffer::of_addresses(self.addresses.start(), len, &self.stream))
+        let bytes = len * size_of::<T>();
+        let storage = Storage::internal(self.addresses.start(), bytes, &self.stream, ());
+        self.memory.enrol(&storage).map(|()| Buffer::new(storage, len))
     }
 
     /// Takes a new page from the heap. No work is queued on it.
     pub fn allocate(&self) -> Result<HeapPage> {
-        let allocator = self.memory.allocator();
+        let (_awake, allocator) = (self.memory.admit()?, self.memory.allocator());
         let new = || -> Result<_> {
             let grown = PageBlock::new(&allocator, &self.space, &self.request, &self.stream)?;
             Ok(grown.and_then(|(_block, pages)| {
@@ -101,6 +105,7 @@ impl<K: Kind> PagedRange<K> {
     /// work on it must be ordered before the end of [`stream`](Self::stream) when it is dropped, and if it is
     /// dropped without [`unmap`](Self::unmap), the place must never be used again.
     pub unsafe fn map(&self, index: usize, page: &HeapPage) -> Result<()> {
+        let _awake = self.memory.admit()?;
         self.space.map(&self.addresses, self.place(index), std::slice::from_ref(&page.first.page))
     }
 

@@ -7,7 +7,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use gpu_core::sys::Address;
 use gpu_core::{Result, Stream};
 
 use super::mode::Mode;
@@ -25,6 +24,9 @@ pub trait Guard: Send + Sync + 'static {
 
     /// Whether the memory is another library's.
     fn is_borrowed(&self) -> bool;
+
+    /// Whether its pages may be replaced by others while a graph uses its addresses.
+    fn may_be_remapped(&self) -> bool;
 }
 
 /// One use of a guarded buffer.
@@ -53,7 +55,9 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     /// `guard` must keep the memory alive. For each element that is used through the new buffer, it must
     /// order that use after those through other buffers, and theirs after it.
     pub unsafe fn guarded_alias(&self, idle: &Stream, guard: Arc<dyn Guard>) -> Result<Self> {
-        Ok(Self::new(Storage::guarded(self.address(), self.bytes(), idle, guard)?, self.len))
+        let storage = Storage::guarded(self.address(), self.bytes(), idle, guard)?;
+        self.storage.gate()?.map_or(Ok(()), |gate| storage.set_gate(&gate))?;
+        Ok(Self::new(storage, self.len))
     }
 
     /// As `read_on`, for work that is given the first address and no range.
@@ -69,12 +73,5 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     /// Whether a capture has used or allocated it, so that a replay may touch it with no borrow.
     pub fn is_in_graph(&self) -> Result<bool> {
         self.storage.is_in_graph()
-    }
-}
-
-impl<T: Pod, K: Kind> Buffer<T, K> {
-    /// A buffer that stands for addresses, only to make [aliases](Self::guarded_alias) of.
-    pub(crate) fn of_addresses(start: Address, len: usize, stream: &Stream) -> Self {
-        Self::new(Storage::internal(start, len * size_of::<T>(), stream, ()), len)
     }
 }

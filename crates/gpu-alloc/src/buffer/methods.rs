@@ -9,7 +9,7 @@ use gpu_core::{Device, Error, Result, Stream};
 
 use super::mode::Mode;
 use super::{Access, AsView, AsViewMut, Buffer, ChunksMut, Span, View, ViewMut};
-use crate::{HostVisible, Kind};
+use crate::{Guard, HostVisible, Kind};
 
 impl<'a> Span<'a> {
     #[inline]
@@ -102,10 +102,11 @@ macro_rules! readable {
                 self.span().storage.is_borrowed()
             }
 
-            /// Whether it is a region's, so that other pages may come to lie under its addresses.
+            /// Whether other pages may come to lie under it, as in a region or a growable buffer.
             #[doc(hidden)]
-            pub fn may_sleep(&self) -> Result<bool> {
-                Ok(self.span().storage.gate()?.is_some())
+            pub fn may_be_remapped(&self) -> Result<bool> {
+                let storage = self.span().storage;
+                Ok(storage.gate()?.is_some() || storage.guard().is_some_and(Guard::may_be_remapped))
             }
 
             /// Borrows the elements in `range`.

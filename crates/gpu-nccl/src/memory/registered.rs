@@ -43,7 +43,7 @@ impl Communicator {
         }
         expect_registering(state)?;
         // The rule must not depend on where a buffer lies, since all ranks must register or none.
-        let at_risk = buffer.may_sleep()?
+        let at_risk = buffer.may_be_remapped()?
             || self.size() > 1
                 && allocation_at(device, buffer.address())?.is_some_and(|at| at.mapped);
         // SAFETY: the memory lives until the registration is undone, or the communicator has gone.

@@ -198,10 +198,10 @@ impl<'a> Plan<'a> {
         Ok(Sides { input: input.map(place), output: output.map(place), in_place: self.in_place })
     }
 
-    /// Whether the input and the output lie in regions.
-    pub(super) fn may_sleep(&self) -> Result<[bool; 2]> {
-        let input = self.input.as_ref().map_or(Ok(false), View::may_sleep)?;
-        Ok([input, self.output.as_ref().map_or(Ok(false), ViewMut::may_sleep)?])
+    /// Whether the input and the output may get other pages.
+    pub(super) fn may_be_remapped(&self) -> Result<[bool; 2]> {
+        let input = self.input.as_ref().map_or(Ok(false), View::may_be_remapped)?;
+        Ok([input, self.output.as_ref().map_or(Ok(false), ViewMut::may_be_remapped)?])
     }
 
     /// The first addresses of the input and the output, where it has them.

@@ -4,7 +4,8 @@
 //! lies on several mappings, as a heap's may. Up to 2.27 a peer gets only the first mapping, and runs
 //! off its end. In 2.28 that rank skips a step in which the others then wait for it, past any abort.
 //!
-//! No version knows of a region's sleep, after which its peers would go on using the old pages.
+//! No version knows of a region's sleep or a growable buffer's release, after which its peers would go on
+//! using the old pages.
 //!
 //! So the graph copies such a buffer to a plain allocation, runs the operation there, and copies the
 //! result back. The allocation comes from the graph's pool, where later operations reuse it.
@@ -33,13 +34,13 @@ fn registration(state: &RankState) -> Result<Option<bool>> {
     Ok((registers && state.identity.membership.size > 1).then_some(handles_several))
 }
 
-/// Replaces each of the `sides` that needs it. `may_sleep` says which are a region's. `stream` is a
+/// Replaces each of the `sides` that needs it. `may_be_remapped` says which may get other pages. `stream` is a
 /// capture's, and is ordered for them.
 #[cold]
 pub(super) fn stage(
     state: &RankState,
     sides: &mut Sides,
-    may_sleep: [bool; 2],
+    may_be_remapped: [bool; 2],
     stream: &Stream,
 ) -> Result<Vec<Staged>> {
     let (device, mut staged) = (&state.identity.device, Vec::new());
@@ -47,7 +48,7 @@ pub(super) fn stage(
     for (side, is_output) in [(&mut sides.input, false), (&mut sides.output, true)] {
         let Some((address, bytes)) = side.as_mut().filter(|side| side.1 > 0) else { continue };
         let end = *address + *bytes as Address;
-        let is_safe = !may_sleep[usize::from(is_output)]
+        let is_safe = !may_be_remapped[usize::from(is_output)]
             && (handles_several
                 || allocation_at(device, *address)?
                     .is_none_or(|first| end <= first.start + first.bytes as Address));

@@ -82,7 +82,8 @@ impl<'a> Submission<'a> {
         };
         let mut sides = self.plan.declare(stream)?;
         if self.is_captured() {
-            self.staged = stage(self.comm.state(), &mut sides, self.plan.may_sleep()?, stream)?;
+            self.staged =
+                stage(self.comm.state(), &mut sides, self.plan.may_be_remapped()?, stream)?;
         }
         self.plan.add_calls(self.comm, raw, &sides, calls);
         Ok(())

@@ -1,0 +1,205 @@
+//! A paged cache under a decode graph: offloading some of its blocks, and making it larger.
+//!
+//! A step is one replay of 16 kernels, which between them add 1 to each byte of 1 GiB that they find through a
+//! block table. So the bytes afterwards show how many steps each block has had.
+
+use std::thread;
+
+use anyhow::{Result, anyhow};
+use gpu_alloc::{Address, Buffer, Direct, DriverPool, Graph, Heap, Kind, Memory, Stream};
+use gpu_blocks::{BlockPool, GrowableBuffer, Lease};
+use gpu_core::{Kernel, LaunchShape, Module};
+
+use super::bench::Bench;
+use super::measure::{millis, timed};
+use super::work::tagged;
+use super::{GIB, KIB, MIB};
+use crate::harness::Rows;
+use crate::micro::median;
+
+const LAYERS: usize = 16;
+/// What one thread block takes.
+const PIECE: usize = 32 * KIB;
+/// No byte can overflow within so many steps.
+const MOST_STEPS: u8 = 200;
+
+struct Decoder {
+    kernel: Kernel,
+    /// The numbers of the pieces that a step touches.
+    table: Buffer<u32>,
+    stream: Stream,
+}
+
+impl Decoder {
+    fn new(bench: &Bench, pieces: impl Iterator<Item = usize>) -> Result<Self> {
+        let (device, pieces) = (&bench.device, Vec::from_iter(pieces.map(|piece| piece as u32)));
+        let ptx = include_str!("../../../crates/gpu-blocks/tests/it/bump.ptx");
+        let (kernel, stream) = (Module::from_ptx(device, ptx)?.kernel("bump")?, device.stream()?);
+        let table = gpu_copy::upload(&*Heap::new(device)?, &pieces, &stream)?;
+        Ok(Self { kernel, table, stream })
+    }
+
+    /// `cache` orders a stream for writing the cache, and gives its address.
+    fn capture(&self, cache: impl FnOnce(&Stream) -> Result<Address>) -> Result<Graph> {
+        let record = |stream: &Stream| {
+            let (cache, rows) = (cache(stream)?, self.table.len().div_ceil(LAYERS));
+            (0..self.table.len()).step_by(rows).try_for_each(|first| -> Result<()> {
+                let table = self.table.view(first..self.table.len().min(first + rows))?;
+                let shape = LaunchShape::new([table.len() as u32, 1, 1], [256, 1, 1]);
+                let arguments = (cache, table, (PIECE / 4) as u32, 0x0101_0101u32);
+                // SAFETY: the arguments are those of bump.ptx. The graph keeps the cache, and no piece in the
+                // table is taken out or released at a replay.
+                Ok(unsafe { self.kernel.launch(stream, shape, arguments) }?)
+            })
+        };
+        Ok(self.stream.capture(record)?.0)
+    }
+}
+
+fn tag_of(block: u32) -> u8 {
+    (block % 50) as u8 + 1
+}
+
+/// Queues a check that the block at each position of `lease` has the tag of the one in `blocks`, plus `steps`.
+fn verify<K: Kind>(
+    bench: &Bench,
+    lease: &Lease<u8, K>,
+    (blocks, steps): (&[u32], u8),
+    stream: &Stream,
+) -> Result<()> {
+    lease.views()?.iter().zip(blocks).try_for_each(|(view, &block)| {
+        let access = view.read_on(stream)?;
+        // SAFETY: the stream may read the block.
+        unsafe {
+            bench.work.verify_at(access.address(), access.bytes(), tag_of(block) + steps, stream)
+        }
+    })
+}
+
+/// The longest step while 1 GiB of other blocks go to the host, against the longest of as many steps alone.
+pub(super) fn offload(bench: &Bench, rows: &mut Rows) -> Result<()> {
+    gpu_copy::prepare(&bench.device)?;
+    let pinned = Direct::pinned(&bench.device)?;
+    for (suffix, block) in [("", 256 * KIB), ("-32KiB", 32 * KIB), ("-2MiB", 2 * MIB)] {
+        let name = format!("serve/step-beside-offload{suffix}");
+        if rows.wants(&name) {
+            let [beside, alone] = step_beside_offload(bench, &pinned, block)?;
+            rows.add(&name, beside, alone, "ms");
+        }
+    }
+    Ok(())
+}
+
+fn step_beside_offload<K: Kind>(bench: &Bench, host: &Memory<K>, block: usize) -> Result<[f64; 2]> {
+    let (count, io) = (bench.bytes(GIB).div_ceil(block), bench.device.stream()?);
+    let mut pool = BlockPool::<u8>::new(&*Heap::new(&bench.device)?, 2 * count, block)?;
+    let host = BlockPool::new(host, count, block)?;
+    // The two sets alternate, so that no two blocks can be copied as one.
+    let [decoded, idle] =
+        [0, 1].map(|odd| Vec::from_iter((0..count as u32).map(|at| 2 * at + odd)));
+    let (slots, each) = (Vec::from_iter(0..count as u32), block / PIECE);
+    let decoder = Decoder::new(
+        bench,
+        decoded.iter().flat_map(|&it| it as usize * each..(it as usize + 1) * each),
+    )?;
+    let graph = decoder.capture(|stream| Ok(pool.write_on(stream)?.address()))?;
+    let step = || {
+        timed(|| graph.replay().and_then(|()| decoder.stream.synchronize())).map(|it| millis(it.1))
+    };
+
+    let (mut beside, mut alone) = (Vec::new(), Vec::new());
+    for _ in 0..bench.count(7) {
+        let mut all = pool.take(&Vec::from_iter(0..2 * count as u32))?;
+        (0..)
+            .zip(all.views_mut()?)
+            .try_for_each(|(at, mut view)| view.fill_bytes(tag_of(at), &io))?;
+        all.give_back();
+        let mut saved = host.take(&slots)?;
+        saved.views_mut()?.iter_mut().try_for_each(|view| view.fill_bytes(0, &io))?;
+        step()?;
+        io.synchronize()?;
+
+        let (steps, took) = thread::scope(|scope| -> Result<_> {
+            let copier = scope.spawn(|| {
+                timed(|| -> Result<()> {
+                    Ok(pool.take(&idle)?.copy_to(&mut saved, &io)?.synchronize()?)
+                })
+            });
+            let mut steps = vec![step()?];
+            while !copier.is_finished() && steps.len() < usize::from(MOST_STEPS / 2 - 1) {
+                steps.push(step()?);
+            }
+            Ok((steps, copier.join().map_err(|_| anyhow!("a thread panicked"))??.1))
+        })?;
+        let quiet = steps.iter().map(|_| step()).collect::<Result<Vec<_>, _>>()?;
+        verify(bench, &pool.take(&decoded)?, (&decoded, 1 + 2 * steps.len() as u8), &io)?;
+        verify(bench, &saved, (&idle, 0), &io)?;
+        bench.work.finish()?;
+        eprintln!("{block} took {took:?} {steps:.2?} alone {:.2}", median(quiet.clone()));
+        beside.push(steps.into_iter().fold(0.0, f64::max));
+        alone.push(quiet.into_iter().fold(0.0, f64::max));
+    }
+    Ok([median(beside), median(alone)])
+}
+
+/// The time until a cache of 8 GiB has 64 MiB more, and a graph for it. The baseline allocates a larger one,
+/// copies, and captures its one graph again, with whichever allocator is the quickest at that.
+pub(super) fn grow(bench: &Bench, rows: &mut Rows) -> Result<()> {
+    let (device, start, more) = (&bench.device, bench.bytes(8 * GIB), bench.bytes(64 * MIB));
+    let sizes = Vec::from_iter((1..=bench.count(9)).map(|round| start + round * more));
+    let decoder = Decoder::new(bench, 0..bench.bytes(GIB) / PIECE)?;
+    let (stream, decoded) = (&decoder.stream, decoder.table.len() * PIECE);
+    // After each growth the new part is filled, the graph replayed, and all of the cache checked.
+    let check = |cache: Address, len: usize, steps: u8| {
+        // SAFETY: each caller has ordered the stream for reading `len` bytes there.
+        unsafe {
+            bench.work.verify_at(cache, decoded, 1 + steps, stream)?;
+            bench.work.verify_at(cache + decoded as Address, len - decoded, 1, stream)?;
+        }
+        bench.work.finish()
+    };
+
+    let in_place = |map_ahead: bool| -> Result<f64> {
+        let mut cache = GrowableBuffer::<u8>::new(&*Heap::new(device)?, 8 * start)?;
+        cache.commit(..start)?;
+        cache.view_mut(..start)?.fill_bytes(1, stream)?;
+        let graph = decoder.capture(|stream| Ok(cache.write_on(stream)?.address()))?;
+        let mut times = Vec::new();
+        for (steps, &len) in (1..).zip(&sizes) {
+            cache.mapper().map(..if map_ahead { len } else { 0 })?;
+            times.push(millis(timed(|| cache.commit(..len))?.1));
+            cache.view_mut(len - more..len)?.fill_bytes(1, stream)?;
+            graph.replay()?;
+            check(cache.view(..len)?.read_on(stream)?.address(), len, steps)?;
+        }
+        eprintln!("ours {times:.3?}");
+        Ok(median(times))
+    };
+    let by_copy = |memory: &Memory| -> Result<f64> {
+        let (mut cache, mut times) = (tagged(memory, start, 1, stream)?, Vec::new());
+        for (steps, &len) in (1..).zip(&sizes) {
+            let (graph, time) = timed(|| -> Result<_> {
+                let mut larger = memory.alloc(len, stream)?;
+                gpu_copy::copy(&cache, &mut larger.view_mut(..cache.len())?, stream)?;
+                let graph = decoder.capture(|stream| Ok(larger.write_on(stream)?.address()))?;
+                cache = larger;
+                Ok(stream.synchronize().map(|()| graph)?)
+            })?;
+            times.push(millis(time));
+            cache.view_mut(len - more..)?.fill_bytes(1, stream)?;
+            graph.replay()?;
+            check(cache.read_on(stream)?.address(), len, steps)?;
+        }
+        drop(cache);
+        memory.trim()?;
+        eprintln!("baseline {times:.3?}");
+        Ok(median(times))
+    };
+    let (ours, ahead) = (in_place(false)?, in_place(true)?);
+    let baseline = by_copy(&*Heap::new(device)?)?
+        .min(by_copy(&*DriverPool::new(device)?)?)
+        .min(by_copy(&*Direct::device(device)?)?);
+    rows.add("serve/grow", ours, baseline, "ms");
+    rows.add("serve/grow-mapped-ahead", ahead, baseline, "ms");
+    Ok(())
+}

@@ -1,0 +1,140 @@
+//! The error type.
+
+use std::fmt;
+use std::ops::{Bound, Range, RangeBounds};
+
+/// The result of a call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+///
+/// A replay gives a [`CoreError`](crate::CoreError), and `?` or `from` turns that back into one of these.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are as the messages show them")]
+pub enum Error {
+    /// A device, an allocator or the driver failed.
+    Core(gpu_core::Error),
+    /// A copy of blocks failed.
+    Copy(gpu_copy::Error),
+    /// A view or a replay needs elements of a growable buffer that have no memory.
+    NotCommitted { start: usize, end: usize },
+    /// A block's number is too high.
+    NoSuchBlock { block: u32, blocks: usize },
+    /// A block has no memory.
+    BlockNotCommitted { block: u32 },
+    /// A block is out on a lease, or was named twice.
+    BlockTaken { block: u32 },
+    /// A graph uses a lease that has ended.
+    GivenBack { first_block: u32 },
+    /// Two leases of a copy have blocks of different lengths.
+    BlockLengthMismatch { from: usize, to: usize },
+    /// Memory cannot be cut into such blocks.
+    BadBlocks { len: usize, block_len: usize },
+    /// The elements have no size.
+    EmptyElement,
+    /// A pool over an ordinary buffer was asked to grow or shrink.
+    NotGrowable,
+    /// A pool was to be made over a buffer that a graph has used.
+    BufferInGraph { address: u64 },
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Core(error) => error.fmt(f),
+            Self::Copy(error) => error.fmt(f),
+            Self::NotCommitted { start, end } => {
+                write!(f, "the elements {start}..{end} are not committed: call `commit` first")
+            }
+            Self::NoSuchBlock { block, blocks } => {
+                write!(f, "there is no block {block}: the pool has room for {blocks}")
+            }
+            Self::BlockNotCommitted { block } => {
+                write!(f, "block {block} is not committed: call `commit` first")
+            }
+            Self::BlockTaken { block } => write!(f, "block {block} has already been taken"),
+            Self::GivenBack { first_block } => write!(
+                f,
+                "the graph uses a lease, of block {first_block} and any others, that has been given back"
+            ),
+            Self::BlockLengthMismatch { from, to } => {
+                write!(f, "blocks of {from} elements cannot be copied to blocks of {to}")
+            }
+            Self::BadBlocks { len, block_len } => write!(
+                f,
+                "{len} elements do not make whole blocks of {block_len}, or make more than {}",
+                u32::MAX
+            ),
+            Self::EmptyElement => f.write_str("elements of 0 bytes have no addresses"),
+            Self::NotGrowable => f.write_str(
+                "the pool lies on an ordinary buffer: make it with `BlockPool::growable` to change its size",
+            ),
+            Self::BufferInGraph { address } => write!(
+                f,
+                "a graph has used the buffer at {address:#x}, and its replays would not respect \
+                 leases: make the pool before the capture"
+            ),
+        }
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Core(error) => error.source(),
+            Self::Copy(error) => error.source(),
+            _ => None,
+        }
+    }
+}
+
+impl Error {
+    /// Whether a device, the host or a limit had no room.
+    pub fn is_out_of_memory(&self) -> bool {
+        gpu_core::is_out_of_memory(self)
+    }
+}
+
+impl From<gpu_copy::Error> for Error {
+    fn from(error: gpu_copy::Error) -> Self {
+        match error {
+            gpu_copy::Error::Core(error) => error.into(),
+            error => Self::Copy(error),
+        }
+    }
+}
+
+impl From<Error> for gpu_copy::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Copy(error) => error,
+            error => gpu_core::Error::from(error).into(),
+        }
+    }
+}
+
+gpu_core::converts_with_core!(Error);
+
+/// The two ends of `range`, which must lie within `len`.
+pub(crate) fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    match start <= end && end <= len {
+        true => Ok(start..end),
+        false => Err(gpu_core::Error::OutOfBounds { start, end, len }.into()),
+    }
+}
+
+/// `range` in units that are `factor` times smaller.
+pub(crate) fn scaled(range: &Range<usize>, factor: usize) -> Range<usize> {
+    range.start * factor..range.end * factor
+}

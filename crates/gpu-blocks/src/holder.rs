@@ -1,0 +1,193 @@
+//! What a growable buffer, a pool and a lease have in common: each *holds* part of one address range.
+//!
+//! Each is used through an ordinary [`Buffer`] over the whole range, which orders its uses among themselves.
+//! The holder sees every use too, and orders it behind the memory's earlier holders. A use in a capture is
+//! only noted. The holder is then asked at each replay, and keeps its lock until the replay is queued, so
+//! that memory cannot be taken away in between.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use gpu_alloc::{Address, Guard, Use};
+use gpu_core::internal::{Attachment, lock, not_forked, or_leak};
+use gpu_core::sys::Annotation;
+use gpu_core::{Result, Stream};
+use rangemap::RangeSet;
+
+use crate::marks::Marks;
+
+/// Queues the work, or does nothing where the caller will.
+pub(crate) type Then<'a> = &'a mut dyn FnMut() -> Result<()>;
+
+pub(crate) trait Holder: Send + Sync + 'static {
+    fn identity(&self) -> &Identity;
+
+    /// Checks and orders a use on `stream`, which is no capture's, and calls `then` under the same lock.
+    fn admit(&self, stream: &Stream, needs: &Needs, then: Then<'_>) -> Result<()>;
+
+    /// Blocks for the work of earlier holders, before the host touches the memory.
+    fn admit_host(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// What one use asks of a holder, or all the uses of one graph.
+#[derive(Default)]
+pub(crate) struct Needs {
+    /// The bytes that a graph's views cover. Outside a graph, a view's borrow keeps them in place.
+    pub(crate) ranges: RangeSet<usize>,
+    /// The buffer's own fences have put it behind all earlier uses.
+    pub(crate) follows_all: bool,
+    /// Set if a kernel of the graph was given the first address: whether one may write.
+    bound: Option<bool>,
+}
+
+/// A holder's name, and the address range that it holds part of.
+pub(crate) struct Identity {
+    number: u64,
+    pub(crate) base: Address,
+    /// The range's own stream, in whose order its memory is freed in the end.
+    pub(crate) stream: Stream,
+    source: Source,
+}
+
+/// What lies under a range.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Source {
+    Buffer,
+    /// A buffer of another library's memory.
+    Borrowed,
+    /// Pages that come and go.
+    Pages,
+}
+
+impl Identity {
+    pub(crate) fn new(base: Address, stream: &Stream, source: Source) -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        Self { number: COUNT.fetch_add(1, Relaxed), base, stream: stream.clone(), source }
+    }
+
+    /// That of another holder in the same range.
+    pub(crate) fn sibling(&self) -> Self {
+        Self::new(self.base, &self.stream, self.source)
+    }
+
+    /// Tells a checking driver that this holder has `bytes` of the range from now on.
+    pub(crate) fn announce_held(&self, bytes: Range<usize>) {
+        self.announce(bytes, Some(self.number));
+    }
+
+    /// Tells a checking driver that nobody has them.
+    pub(crate) fn announce_released(&self, bytes: Range<usize>) {
+        self.announce(bytes, None);
+    }
+
+    /// Drops `memory`, which is freed in the order of the range's stream, behind the work at `ends`.
+    pub(crate) fn free_behind(&self, ends: Marks, memory: impl Any + Send) {
+        let stream = self.stream.clone();
+        self.stream.device().after_foreign_captures(move || {
+            if !or_leak("a growable buffer or a block pool", || ends.make_wait(&stream)) {
+                std::mem::forget(memory);
+            }
+        });
+    }
+
+    fn announce(&self, bytes: Range<usize>, holder: Option<u64>) {
+        let address = self.base + bytes.start as Address;
+        self.stream.device().annotate(|| Annotation::Held { address, bytes: bytes.len(), holder });
+    }
+
+    fn announce_bound(&self, write: bool) {
+        let (base, holder) = (self.base, self.number);
+        self.stream.device().annotate(|| Annotation::Bound { base, holder, write });
+    }
+}
+
+/// Locks a holder's state, unless this is a forked child, which may have inherited the lock held.
+pub(crate) fn locked<T>(state: &Mutex<T>) -> Result<MutexGuard<'_, T>> {
+    not_forked().map(|()| lock(state))
+}
+
+/// The guard for a buffer through which `holder` is used.
+pub(crate) fn guard_of(holder: &Arc<impl Holder>) -> Arc<dyn Guard> {
+    Arc::new(Watch(holder.clone()))
+}
+
+/// Notes that work on `stream` has been given the first address, and may reach all that `holder` has.
+pub(crate) fn note_bound(holder: &Arc<impl Holder>, stream: &Stream, write: bool) -> Result<()> {
+    if stream.as_capture().is_none() {
+        holder.identity().announce_bound(write);
+    }
+    Replays::edit(holder, stream, |needs| needs.bound = needs.bound.max(Some(write)))
+}
+
+struct Watch<H>(Arc<H>);
+
+impl<H: Holder> Guard for Watch<H> {
+    fn on_stream(&self, stream: &Stream, Use { range, follows_all }: Use) -> Result<()> {
+        if stream.as_capture().is_none() {
+            let needs = Needs { follows_all, ..Needs::default() };
+            return self.0.admit(stream, &needs, &mut || Ok(()));
+        }
+        Replays::edit(&self.0, stream, |needs| {
+            needs.follows_all |= follows_all;
+            needs.ranges.extend(Some(range).filter(|range| !range.is_empty()));
+        })
+    }
+
+    fn on_host(&self) -> Result<()> {
+        self.0.admit_host()
+    }
+
+    fn is_borrowed(&self) -> bool {
+        self.0.identity().source == Source::Borrowed
+    }
+
+    fn may_be_remapped(&self) -> bool {
+        self.0.identity().source == Source::Pages
+    }
+}
+
+/// The holders that one graph uses, by number, which is the order that replays lock them in. It is attached
+/// after the graph's buffers are, so a replay has placed their fences by the time that it is asked.
+#[derive(Default)]
+struct Replays(Mutex<BTreeMap<u64, Entry>>);
+
+type Entry = (Arc<dyn Holder>, Needs);
+
+impl Replays {
+    /// Changes what the graph needs of `holder`, if `stream` is a capture's.
+    fn edit(
+        holder: &Arc<impl Holder>,
+        stream: &Stream,
+        edit: impl FnOnce(&mut Needs),
+    ) -> Result<()> {
+        let Some(capture) = stream.as_capture() else { return Ok(()) };
+        let replays = capture.attachment(Self::default)?;
+        let new = || -> Entry { (holder.clone(), Needs::default()) };
+        edit(&mut locked(&replays.0)?.entry(holder.identity().number).or_insert_with(new).1);
+        Ok(())
+    }
+}
+
+impl Attachment for Replays {
+    fn replay(&self, stream: &Stream, launch: Then<'_>) -> Result<()> {
+        admit_each(&locked(&self.0)?.values(), stream, launch)
+    }
+}
+
+fn admit_each<'a>(
+    entries: &(impl Iterator<Item = &'a Entry> + Clone),
+    stream: &Stream,
+    launch: Then<'_>,
+) -> Result<()> {
+    let mut rest = entries.clone();
+    let Some((holder, needs)) = rest.next() else { return launch() };
+    holder.admit(stream, needs, &mut || {
+        needs.bound.into_iter().for_each(|write| holder.identity().announce_bound(write));
+        admit_each(&rest, stream, launch)
+    })
+}
