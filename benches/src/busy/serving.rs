@@ -1,12 +1,12 @@
 //! A paged cache under a decode graph: offloading some of its blocks, and making it larger.
 //!
-//! A step is one replay of 16 kernels, which between them add 1 to each byte of 1 GiB that they find through a
+//! Beside an offload, a step is one replay of 16 kernels, which between them add 1 to each byte of 1 GiB that they find through a
 //! block table. So the bytes afterwards show how many steps each block has had.
 
 use std::thread;
 
 use anyhow::{Result, anyhow};
-use gpu_alloc::{Address, Buffer, Direct, DriverPool, Graph, Heap, Kind, Memory, Stream};
+use gpu_alloc::{Buffer, Direct, DriverPool, Graph, Heap, Kind, Memory, Stream, View, ViewMut};
 use gpu_blocks::{BlockPool, GrowableBuffer, Lease};
 use gpu_core::{Kernel, LaunchShape, Module};
 
@@ -39,16 +39,15 @@ impl Decoder {
         Ok(Self { kernel, table, stream })
     }
 
-    /// `cache` orders a stream for writing the cache, and gives its address.
-    fn capture(&self, cache: impl FnOnce(&Stream) -> Result<Address>) -> Result<Graph> {
+    fn capture(&self, cache: &mut BlockPool<u8>) -> Result<Graph> {
         let record = |stream: &Stream| {
-            let (cache, rows) = (cache(stream)?, self.table.len().div_ceil(LAYERS));
+            let rows = self.table.len().div_ceil(LAYERS);
             (0..self.table.len()).step_by(rows).try_for_each(|first| -> Result<()> {
                 let table = self.table.view(first..self.table.len().min(first + rows))?;
                 let shape = LaunchShape::new([table.len() as u32, 1, 1], [256, 1, 1]);
-                let arguments = (cache, table, (PIECE / 4) as u32, 0x0101_0101u32);
-                // SAFETY: the arguments are those of bump.ptx. The graph keeps the cache, and no piece in the
-                // table is taken out or released at a replay.
+                let arguments = (&mut *cache, table, (PIECE / 4) as u32, 0x0101_0101u32);
+                // SAFETY: the arguments are those of bump.ptx. No piece in the table is out on a lease
+                // at a replay.
                 Ok(unsafe { self.kernel.launch(stream, shape, arguments) }?)
             })
         };
@@ -60,20 +59,22 @@ fn tag_of(block: u32) -> u8 {
     (block % 50) as u8 + 1
 }
 
+/// Queues a check that every byte of `view` is `tag`.
+fn verify<K: Kind>(bench: &Bench, view: View<'_, u8, K>, tag: u8, stream: &Stream) -> Result<()> {
+    let access = view.read_on(stream)?;
+    // SAFETY: the stream may read the view, and each here starts at a multiple of 8.
+    unsafe { bench.work.verify_at(access.address(), access.bytes(), tag, stream) }
+}
+
 /// Queues a check that the block at each position of `lease` has the tag of the one in `blocks`, plus `steps`.
-fn verify<K: Kind>(
+fn verify_blocks<K: Kind>(
     bench: &Bench,
     lease: &Lease<u8, K>,
     (blocks, steps): (&[u32], u8),
     stream: &Stream,
 ) -> Result<()> {
-    lease.views()?.iter().zip(blocks).try_for_each(|(view, &block)| {
-        let access = view.read_on(stream)?;
-        // SAFETY: the stream may read the block.
-        unsafe {
-            bench.work.verify_at(access.address(), access.bytes(), tag_of(block) + steps, stream)
-        }
-    })
+    let mut blocks = lease.views()?.into_iter().zip(blocks);
+    blocks.try_for_each(|(view, &block)| verify(bench, view, tag_of(block) + steps, stream))
 }
 
 /// The longest step while 1 GiB of other blocks go to the host, against the longest of as many steps alone.
@@ -102,7 +103,7 @@ fn step_beside_offload<K: Kind>(bench: &Bench, host: &Memory<K>, block: usize) -
         bench,
         decoded.iter().flat_map(|&it| it as usize * each..(it as usize + 1) * each),
     )?;
-    let graph = decoder.capture(|stream| Ok(pool.write_on(stream)?.address()))?;
+    let graph = decoder.capture(&mut pool)?;
     let step = || {
         timed(|| graph.replay().and_then(|()| decoder.stream.synchronize())).map(|it| millis(it.1))
     };
@@ -132,8 +133,8 @@ fn step_beside_offload<K: Kind>(bench: &Bench, host: &Memory<K>, block: usize) -
             Ok((steps, copier.join().map_err(|_| anyhow!("a thread panicked"))??.1))
         })?;
         let quiet = steps.iter().map(|_| step()).collect::<Result<Vec<_>, _>>()?;
-        verify(bench, &pool.take(&decoded)?, (&decoded, 1 + 2 * steps.len() as u8), &io)?;
-        verify(bench, &saved, (&idle, 0), &io)?;
+        verify_blocks(bench, &pool.take(&decoded)?, (&decoded, 1 + 2 * steps.len() as u8), &io)?;
+        verify_blocks(bench, &saved, (&idle, 0), &io)?;
         bench.work.finish()?;
         eprintln!("{block} took {took:?} {steps:.2?} alone {:.2}", median(quiet.clone()));
         beside.push(steps.into_iter().fold(0.0, f64::max));
@@ -147,15 +148,19 @@ fn step_beside_offload<K: Kind>(bench: &Bench, host: &Memory<K>, block: usize) -
 pub(super) fn grow(bench: &Bench, rows: &mut Rows) -> Result<()> {
     let (device, start, more) = (&bench.device, bench.bytes(8 * GIB), bench.bytes(64 * MIB));
     let sizes = Vec::from_iter((1..=bench.count(9)).map(|round| start + round * more));
-    let decoder = Decoder::new(bench, 0..bench.bytes(GIB) / PIECE)?;
-    let (stream, decoded) = (&decoder.stream, decoder.table.len() * PIECE);
-    // After each growth the new part is filled, the graph replayed, and all of the cache checked.
-    let check = |cache: Address, len: usize, steps: u8| {
-        // SAFETY: each caller has ordered the stream for reading `len` bytes there.
-        unsafe {
-            bench.work.verify_at(cache, decoded, 1 + steps, stream)?;
-            bench.work.verify_at(cache + decoded as Address, len - decoded, 1, stream)?;
-        }
+    let stream = &device.stream()?;
+    // The graph's kernels check the bytes that the cache began with.
+    let capture = |cache: View<'_, u8>| {
+        let layer = |stream: &Stream, at: usize| {
+            let part = cache.narrow(at * start / LAYERS..(at + 1) * start / LAYERS)?;
+            verify(bench, part, 1, stream)
+        };
+        stream.capture(|stream| (0..LAYERS).try_for_each(|at| layer(stream, at))).map(|it| it.0)
+    };
+    let check = |graph: &Graph, mut cache: ViewMut<'_, u8>| {
+        cache.view_mut(cache.len() - more..)?.fill_bytes(2, stream)?;
+        graph.replay()?;
+        verify(bench, cache.view(start..)?, 2, stream)?;
         bench.work.finish()
     };
 
@@ -163,32 +168,27 @@ pub(super) fn grow(bench: &Bench, rows: &mut Rows) -> Result<()> {
         let mut cache = GrowableBuffer::<u8>::new(&*Heap::new(device)?, 8 * start)?;
         cache.commit(..start)?;
         cache.view_mut(..start)?.fill_bytes(1, stream)?;
-        let graph = decoder.capture(|stream| Ok(cache.write_on(stream)?.address()))?;
-        let mut times = Vec::new();
-        for (steps, &len) in (1..).zip(&sizes) {
+        let (graph, mut times) = (capture(cache.view(..start)?)?, Vec::new());
+        for &len in &sizes {
             cache.mapper().map(..if map_ahead { len } else { 0 })?;
             times.push(millis(timed(|| cache.commit(..len))?.1));
-            cache.view_mut(len - more..len)?.fill_bytes(1, stream)?;
-            graph.replay()?;
-            check(cache.view(..len)?.read_on(stream)?.address(), len, steps)?;
+            check(&graph, cache.view_mut(..len)?)?;
         }
         eprintln!("ours {times:.3?}");
         Ok(median(times))
     };
     let by_copy = |memory: &Memory| -> Result<f64> {
         let (mut cache, mut times) = (tagged(memory, start, 1, stream)?, Vec::new());
-        for (steps, &len) in (1..).zip(&sizes) {
-            let (graph, time) = timed(|| -> Result<_> {
+        for &len in &sizes {
+            let ((larger, graph), time) = timed(|| -> Result<_> {
                 let mut larger = memory.alloc(len, stream)?;
                 gpu_copy::copy(&cache, &mut larger.view_mut(..cache.len())?, stream)?;
-                let graph = decoder.capture(|stream| Ok(larger.write_on(stream)?.address()))?;
-                cache = larger;
-                Ok(stream.synchronize().map(|()| graph)?)
+                let graph = capture(larger.view(..)?)?;
+                Ok(stream.synchronize().map(|()| (larger, graph))?)
             })?;
             times.push(millis(time));
-            cache.view_mut(len - more..)?.fill_bytes(1, stream)?;
-            graph.replay()?;
-            check(cache.read_on(stream)?.address(), len, steps)?;
+            cache = larger;
+            check(&graph, cache.view_mut(..)?)?;
         }
         drop(cache);
         memory.trim()?;
