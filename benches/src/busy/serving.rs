@@ -136,7 +136,13 @@ fn step_beside_offload<K: Kind>(bench: &Bench, host: &Memory<K>, block: usize) -
         verify_blocks(bench, &pool.take(&decoded)?, (&decoded, 1 + 2 * steps.len() as u8), &io)?;
         verify_blocks(bench, &saved, (&idle, 0), &io)?;
         bench.work.finish()?;
-        eprintln!("{block} took {took:?} {steps:.2?} alone {:.2}", median(quiet.clone()));
+        eprintln!(
+            "{block} took {took:?} max {:.2} first {:.2?} median {:.2} alone {:.2}",
+            steps.iter().copied().fold(0.0, f64::max),
+            &steps[..steps.len().min(4)],
+            median(steps.clone()),
+            median(quiet.clone())
+        );
         beside.push(steps.into_iter().fold(0.0, f64::max));
         alone.push(quiet.into_iter().fold(0.0, f64::max));
     }

@@ -13,7 +13,7 @@ use gpu_core::internal::{ignore_poison, lock};
 use rangemap::RangeSet;
 
 use crate::error::scaled;
-use crate::holder::{Holder, Identity, Needs, Then, locked};
+use crate::holder::{Admitted, Holder, Identity, Needs, locked};
 use crate::marks::Users;
 use crate::pages::Pages;
 use crate::{Error, Result};
@@ -101,13 +101,13 @@ impl<K: Kind> Holder for Commitment<K> {
         &self.identity
     }
 
-    fn admit(&self, stream: &Stream, needs: &Needs, then: Then<'_>) -> gpu_core::Result<()> {
+    fn admit(&self, stream: &Stream, needs: &Needs) -> Admitted<'_> {
         let mut state = locked(&self.state)?;
         for bytes in needs.ranges.iter() {
             state.expect_committed(&(bytes.start / self.size..bytes.end.div_ceil(self.size)))?;
         }
         state.users.note(stream, 0, needs.follows_all);
-        then()
+        Ok(Box::new(state))
     }
 }
 

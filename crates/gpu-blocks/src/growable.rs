@@ -11,7 +11,7 @@ use gpu_core::{Device, Stream};
 
 use crate::commitment::Commitment;
 use crate::error::{scaled, within};
-use crate::holder::{Identity, Source, guard_of, note_bound};
+use crate::holder::{Identity, Source, guard_of};
 use crate::pages::Pages;
 use crate::{Error, Mapper, Result};
 
@@ -151,14 +151,12 @@ impl<T: Pod, K: Kind> GrowableBuffer<T, K> {
     /// What passing `&buffer` to a kernel does, for a library's call. The access has the first address, and a
     /// length of 0.
     pub fn read_on(&self, stream: &Stream) -> Result<Access<'_>> {
-        let access = self.whole.read_base_on(stream)?;
-        Ok(note_bound(&self.commitment, stream, false).map(|()| access)?)
+        Ok(self.whole.read_base_on(stream)?)
     }
 
     /// As [`read_on`](Self::read_on), for `&mut buffer`.
     pub fn write_on(&mut self, stream: &Stream) -> Result<Access<'_>> {
-        let access = self.whole.write_base_on(stream)?;
-        Ok(note_bound(&self.commitment, stream, true).map(|()| access)?)
+        Ok(self.whole.write_base_on(stream)?)
     }
 
     /// As [`Buffer::hand_off`].

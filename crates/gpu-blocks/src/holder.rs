@@ -19,14 +19,17 @@ use rangemap::RangeSet;
 
 use crate::marks::Marks;
 
-/// Queues the work, or does nothing where the caller will.
-pub(crate) type Then<'a> = &'a mut dyn FnMut() -> Result<()>;
+/// A holder's lock, whatever it guards.
+pub(crate) trait Lock {}
+impl<T> Lock for MutexGuard<'_, T> {}
+
+pub(crate) type Admitted<'a> = Result<Box<dyn Lock + 'a>>;
 
 pub(crate) trait Holder: Send + Sync + 'static {
     fn identity(&self) -> &Identity;
 
-    /// Checks and orders a use on `stream`, which is no capture's, and calls `then` under the same lock.
-    fn admit(&self, stream: &Stream, needs: &Needs, then: Then<'_>) -> Result<()>;
+    /// Checks and orders a use on `stream`, which is no capture's. No memory leaves until the result is dropped.
+    fn admit(&self, stream: &Stream, needs: &Needs) -> Admitted<'_>;
 
     /// Blocks for the work of earlier holders, before the host touches the memory.
     fn admit_host(&self) -> Result<()> {
@@ -41,7 +44,7 @@ pub(crate) struct Needs {
     pub(crate) ranges: RangeSet<usize>,
     /// The buffer's own fences have put it behind all earlier uses.
     pub(crate) follows_all: bool,
-    /// Set if a kernel of the graph was given the first address: whether one may write.
+    /// Set if a kernel was given the first address: whether one may write.
     bound: Option<bool>,
 }
 
@@ -116,26 +119,24 @@ pub(crate) fn guard_of(holder: &Arc<impl Holder>) -> Arc<dyn Guard> {
     Arc::new(Watch(holder.clone()))
 }
 
-/// Notes that work on `stream` has been given the first address, and may reach all that `holder` has.
-pub(crate) fn note_bound(holder: &Arc<impl Holder>, stream: &Stream, write: bool) -> Result<()> {
-    if stream.as_capture().is_none() {
-        holder.identity().announce_bound(write);
-    }
-    Replays::edit(holder, stream, |needs| needs.bound = needs.bound.max(Some(write)))
-}
-
 struct Watch<H>(Arc<H>);
 
 impl<H: Holder> Guard for Watch<H> {
     fn on_stream(&self, stream: &Stream, Use { range, follows_all }: Use) -> Result<()> {
-        if stream.as_capture().is_none() {
-            let needs = Needs { follows_all, ..Needs::default() };
-            return self.0.admit(stream, &needs, &mut || Ok(()));
-        }
-        Replays::edit(&self.0, stream, |needs| {
-            needs.follows_all |= follows_all;
-            needs.ranges.extend(Some(range).filter(|range| !range.is_empty()));
-        })
+        // Work that is given the first address and no range may reach all that the holder has.
+        let bound = (range == (0..0)).then_some(follows_all);
+        let Some(capture) = stream.as_capture() else {
+            let needs = Needs { follows_all, bound, ..Needs::default() };
+            return admit(&*self.0, stream, &needs).map(drop);
+        };
+        let replays = capture.attachment(Replays::default)?;
+        let (mut entries, new) =
+            (locked(&replays.0)?, || -> Entry { (self.0.clone(), Needs::default()) });
+        let (_, needs) = entries.entry(self.0.identity().number).or_insert_with(new);
+        (needs.follows_all, needs.bound) =
+            (needs.follows_all || follows_all, needs.bound.max(bound));
+        needs.ranges.extend(Some(range).filter(|range| !range.is_empty()));
+        Ok(())
     }
 
     fn on_host(&self) -> Result<()> {
@@ -158,36 +159,17 @@ struct Replays(Mutex<BTreeMap<u64, Entry>>);
 
 type Entry = (Arc<dyn Holder>, Needs);
 
-impl Replays {
-    /// Changes what the graph needs of `holder`, if `stream` is a capture's.
-    fn edit(
-        holder: &Arc<impl Holder>,
-        stream: &Stream,
-        edit: impl FnOnce(&mut Needs),
-    ) -> Result<()> {
-        let Some(capture) = stream.as_capture() else { return Ok(()) };
-        let replays = capture.attachment(Self::default)?;
-        let new = || -> Entry { (holder.clone(), Needs::default()) };
-        edit(&mut locked(&replays.0)?.entry(holder.identity().number).or_insert_with(new).1);
-        Ok(())
-    }
-}
-
 impl Attachment for Replays {
-    fn replay(&self, stream: &Stream, launch: Then<'_>) -> Result<()> {
-        admit_each(&locked(&self.0)?.values(), stream, launch)
+    fn replay(&self, stream: &Stream, launch: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        let entries = locked(&self.0)?;
+        let locks = entries.values().map(|(holder, needs)| admit(&**holder, stream, needs));
+        let _locks = locks.collect::<Result<Vec<_>>>()?;
+        launch()
     }
 }
 
-fn admit_each<'a>(
-    entries: &(impl Iterator<Item = &'a Entry> + Clone),
-    stream: &Stream,
-    launch: Then<'_>,
-) -> Result<()> {
-    let mut rest = entries.clone();
-    let Some((holder, needs)) = rest.next() else { return launch() };
-    holder.admit(stream, needs, &mut || {
-        needs.bound.into_iter().for_each(|write| holder.identity().announce_bound(write));
-        admit_each(&rest, stream, launch)
-    })
+fn admit<'a>(holder: &'a dyn Holder, stream: &Stream, needs: &Needs) -> Admitted<'a> {
+    let lock = holder.admit(stream, needs)?;
+    needs.bound.into_iter().for_each(|write| holder.identity().announce_bound(write));
+    Ok(lock)
 }

@@ -7,9 +7,10 @@ use gpu_alloc::{Access, Buffer, Kind, OnDevice, Pod, View, ViewMut};
 use gpu_core::Stream;
 
 use crate::error::scaled;
-use crate::holder::{Holder, Identity, Needs, Then, guard_of, locked, note_bound};
-use crate::ledger::{Ledger, Run};
+use crate::holder::{Admitted, Holder, Identity, Needs, guard_of, locked};
+use crate::ledger::Ledger;
 use crate::marks::{Marks, Users};
+use crate::places::Run;
 use crate::{Error, Result};
 
 /// Some blocks of a [`BlockPool`](crate::BlockPool), which nothing else uses until they are given back.
@@ -121,14 +122,12 @@ impl<T: Pod, K: Kind> Lease<T, K> {
     /// What passing `&lease` to a kernel does, for a library's call. The access has the pool's address, and a
     /// length of 0.
     pub fn read_on(&self, stream: &Stream) -> Result<Access<'_>> {
-        let access = self.whole.read_base_on(stream)?;
-        Ok(note_bound(&self.tenure, stream, false).map(|()| access)?)
+        Ok(self.whole.read_base_on(stream)?)
     }
 
     /// As [`read_on`](Self::read_on), for `&mut lease`.
     pub fn write_on(&mut self, stream: &Stream) -> Result<Access<'_>> {
-        let access = self.whole.write_base_on(stream)?;
-        Ok(note_bound(&self.tenure, stream, true).map(|()| access)?)
+        Ok(self.whole.write_base_on(stream)?)
     }
 
     /// As [`Buffer::hand_off`]. It also marks where the work on the lease ends, so that the blocks' next users
@@ -186,7 +185,7 @@ impl Holder for Tenure {
         &self.identity
     }
 
-    fn admit(&self, stream: &Stream, needs: &Needs, then: Then<'_>) -> gpu_core::Result<()> {
+    fn admit(&self, stream: &Stream, needs: &Needs) -> Admitted<'_> {
         let mut state = locked(&self.state)?;
         if let Some(first) = self.runs.first().filter(|_| state.given_back) {
             return Err(Error::GivenBack { first_block: first.start as u32 }.into());
@@ -194,7 +193,7 @@ impl Holder for Tenure {
             state.earlier.make_wait(stream)?;
         }
         state.users.note(stream, 0, needs.follows_all);
-        then()
+        Ok(Box::new(state))
     }
 
     fn admit_host(&self) -> gpu_core::Result<()> {
@@ -212,7 +211,8 @@ impl<T, K: Kind> Drop for Lease<T, K> {
             std::mem::replace(&mut *state, State { given_back: true, ..State::default() });
         drop(state);
         let ends = if users.is_empty() { earlier } else { users.ends() };
-        self.tenure.ledger.put(&self.tenure.runs, ends);
+        // It fails only in a forked child, which has returned above.
+        _ = self.tenure.ledger.put(&self.tenure.runs, ends);
     }
 }
 

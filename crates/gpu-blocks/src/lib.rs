@@ -41,6 +41,7 @@ mod lease;
 mod ledger;
 mod marks;
 mod pages;
+mod places;
 mod pool;
 
 pub use error::{Error, Result};

@@ -8,9 +8,8 @@ use gpu_alloc::{Access, Address, Buffer, Kind, Memory, OnDevice, Pod};
 use gpu_core::{Device, Stream};
 
 use crate::error::{scaled, within};
-use crate::holder::{Holder, Identity, Source, guard_of, note_bound};
+use crate::holder::{Holder, Identity, Source, guard_of};
 use crate::ledger::{Backing, Ledger};
-use crate::marks::Marks;
 use crate::{Error, GrowableBuffer, Lease, Mapper, Result};
 
 /// Equal blocks in one address range, each of which is in the pool or out on a [`Lease`].
@@ -68,10 +67,9 @@ impl<T: Pod, K: Kind> BlockPool<T, K> {
         // buffer and does not show it, and a block is in the pool only while the buffer has it committed.
         let pool =
             unsafe { Self::assemble(&buffer.whole, block_len, identity, Box::new(backing)) }?;
-        let whole_blocks =
-            |part: Range<usize>| part.start.div_ceil(block_len)..part.end / block_len;
-        let runs = buffer.committed()?.into_iter().map(whole_blocks).filter(|run| !run.is_empty());
-        pool.ledger.put(&Vec::from_iter(runs), Marks::default());
+        for part in buffer.committed()? {
+            pool.ledger.commit(part.start.div_ceil(block_len)..part.end / block_len)?;
+        }
         Ok(Self { growable: Some(buffer), ..pool })
     }
 
@@ -86,9 +84,7 @@ impl<T: Pod, K: Kind> BlockPool<T, K> {
         // pool behind its earlier uses.
         let pool =
             unsafe { Self::assemble(&buffer, block_len, identity, Box::new(buffer.clone())) }?;
-        let all = Some(0..pool.capacity()).filter(|all| !all.is_empty());
-        pool.ledger.put(all.as_slice(), Marks::at_end(stream));
-        Ok(pool)
+        pool.ledger.commit(0..pool.capacity()).map(|()| pool)
     }
 
     /// A pool with no blocks yet, at the addresses of `buffer`, which must make whole blocks.
@@ -132,12 +128,8 @@ impl<T: Pod, K: Kind> BlockPool<T, K> {
     pub fn commit(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
         let range = within(range, self.capacity())?;
         let buffer = self.growable.as_mut().ok_or(Error::NotGrowable)?;
-        if !range.is_empty() {
-            let new = self.ledger.gaps(&range)?;
-            buffer.commit(scaled(&range, self.block_len))?;
-            self.ledger.put(&new, Marks::default());
-        }
-        Ok(())
+        buffer.commit(scaled(&range, self.block_len))?;
+        self.ledger.commit(range)
     }
 
     /// Shrinks the pool by the blocks in `range`, as [`GrowableBuffer::release`] does. None of them may be out on
@@ -145,13 +137,7 @@ impl<T: Pod, K: Kind> BlockPool<T, K> {
     pub fn release(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
         let range = within(range, self.capacity())?;
         let buffer = self.growable.as_mut().ok_or(Error::NotGrowable)?;
-        let runs = self.ledger.committed(&range)?;
-        let ends = self.ledger.take(&runs, &self.ledger.identity().sibling())?;
-        if let Err(error) = ends.synchronize() {
-            self.ledger.put(&runs, ends);
-            return Err(error.into());
-        }
-        self.ledger.forget(&runs)?;
+        self.ledger.release(&range)?;
         buffer.release(scaled(&range, self.block_len))
     }
 
@@ -163,14 +149,12 @@ impl<T: Pod, K: Kind> BlockPool<T, K> {
     /// What passing `&pool` to a kernel does, for a library's call, which must keep the same promise from now
     /// until it is queued. The access has the pool's address, and a length of 0.
     pub fn read_on(&self, stream: &Stream) -> Result<Access<'_>> {
-        let access = self.whole.read_base_on(stream)?;
-        Ok(note_bound(&self.ledger, stream, false).map(|()| access)?)
+        Ok(self.whole.read_base_on(stream)?)
     }
 
     /// As [`read_on`](Self::read_on), for `&mut pool`.
     pub fn write_on(&mut self, stream: &Stream) -> Result<Access<'_>> {
-        let access = self.whole.write_base_on(stream)?;
-        Ok(note_bound(&self.ledger, stream, true).map(|()| access)?)
+        Ok(self.whole.write_base_on(stream)?)
     }
 
     /// As [`Buffer::hand_off`], after a launch on a stream other than its graphs'. Leases never need it.
@@ -180,7 +164,7 @@ impl<T: Pod, K: Kind> BlockPool<T, K> {
 
     /// The committed blocks, in the pool or not, in order. No two of the ranges touch.
     pub fn committed(&self) -> Result<Vec<Range<usize>>> {
-        self.ledger.committed(&(0..self.capacity()))
+        self.ledger.committed()
     }
 
     /// The most blocks that it can have.

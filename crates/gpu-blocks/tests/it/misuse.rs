@@ -209,6 +209,25 @@ fn a_forgotten_lease_keeps_its_blocks_committed() -> Result<()> {
 }
 
 #[test]
+fn one_graph_can_use_thousands_of_leases() {
+    Rig::on_sim(Sim::builder().call_sites(false), |rig| {
+        let ([stream], heap) = (rig.streams(), Heap::new(rig.device())?);
+        let pool = BlockPool::<u32>::new(&heap, 5000, 1)?;
+        let mut leases = (0..5000).map(|block| pool.take(&[block])).collect::<Result<Vec<_>>>()?;
+        let (graph, ()) = stream.capture(|stream| {
+            leases
+                .iter_mut()
+                .try_for_each(|it| Ok::<_, Error>(it.view_mut(0)?.fill_bytes(0, stream)?))
+        })?;
+        graph.replay()?;
+        assert_eq!(values(&mut leases[4999], &stream)?, [0]);
+        leases.pop();
+        refused!(graph.replay(), Error::GivenBack { first_block: 4999 });
+        Ok(())
+    });
+}
+
+#[test]
 fn a_pool_does_not_keep_every_stream_that_has_used_it() {
     Rig::on_sim(Sim::builder().call_sites(false), |rig| {
         let (sim, heap) = (rig.sim().unwrap(), Heap::new(rig.device())?);

@@ -58,6 +58,22 @@ on_both! {
         assert!(values(&mut pool.take(&[])?, &stream)?.is_empty());
     }
 
+    fn long_runs_and_high_numbers_are_kept_apart(rig) {
+        let buffer = GrowableBuffer::<u8>::new(&*Heap::new(rig.device())?, u32::MAX as usize)?;
+        let mut pool = BlockPool::growable(buffer, 1)?;
+        pool.commit(..3000)?;
+        pool.commit(u32::MAX as usize - 1..)?;
+        let lease = pool.take(&Vec::from_iter((500..2050).chain([u32::MAX - 1])))?;
+        refused!(pool.take(&Vec::from_iter(0..600)), Error::BlockTaken { block: 500 });
+        refused!(pool.take(&Vec::from_iter(2050..4000)), Error::BlockNotCommitted { block: 3000 });
+        refused!(pool.release(2049..), Error::BlockTaken { block: 2049 });
+        let mut held = (0..4000).filter(|&block| pool.contains(block).unwrap());
+        assert!(held.by_ref().eq((0..500).chain(2050..3000)));
+        lease.give_back();
+        pool.release(1..)?;
+        assert_eq!(ends(pool.committed()?), [(0, 1)]);
+    }
+
     fn a_pool_grows_and_shrinks_under_its_graph(rig) {
         let ([stream], heap) = (rig.streams(), Heap::new(rig.device())?);
         let (mut bump, mut buffer) = (Bump::on(rig, &stream)?, paged(&heap, 6)?);
