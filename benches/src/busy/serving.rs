@@ -120,29 +120,20 @@ fn step_beside_offload<K: Kind>(bench: &Bench, host: &Memory<K>, block: usize) -
         step()?;
         io.synchronize()?;
 
-        let (steps, took) = thread::scope(|scope| -> Result<_> {
-            let copier = scope.spawn(|| {
-                timed(|| -> Result<()> {
-                    Ok(pool.take(&idle)?.copy_to(&mut saved, &io)?.synchronize()?)
-                })
-            });
+        let steps = thread::scope(|scope| -> Result<_> {
+            let copy =
+                || -> Result<()> { Ok(pool.take(&idle)?.copy_to(&mut saved, &io)?.synchronize()?) };
+            let copier = scope.spawn(copy);
             let mut steps = vec![step()?];
             while !copier.is_finished() && steps.len() < usize::from(MOST_STEPS / 2 - 1) {
                 steps.push(step()?);
             }
-            Ok((steps, copier.join().map_err(|_| anyhow!("a thread panicked"))??.1))
+            copier.join().map_err(|_| anyhow!("a thread panicked"))?.map(|()| steps)
         })?;
         let quiet = steps.iter().map(|_| step()).collect::<Result<Vec<_>, _>>()?;
         verify_blocks(bench, &pool.take(&decoded)?, (&decoded, 1 + 2 * steps.len() as u8), &io)?;
         verify_blocks(bench, &saved, (&idle, 0), &io)?;
         bench.work.finish()?;
-        eprintln!(
-            "{block} took {took:?} max {:.2} first {:.2?} median {:.2} alone {:.2}",
-            steps.iter().copied().fold(0.0, f64::max),
-            &steps[..steps.len().min(4)],
-            median(steps.clone()),
-            median(quiet.clone())
-        );
         beside.push(steps.into_iter().fold(0.0, f64::max));
         alone.push(quiet.into_iter().fold(0.0, f64::max));
     }
@@ -180,7 +171,6 @@ pub(super) fn grow(bench: &Bench, rows: &mut Rows) -> Result<()> {
             times.push(millis(timed(|| cache.commit(..len))?.1));
             check(&graph, cache.view_mut(..len)?)?;
         }
-        eprintln!("ours {times:.3?}");
         Ok(median(times))
     };
     let by_copy = |memory: &Memory| -> Result<f64> {
@@ -198,7 +188,6 @@ pub(super) fn grow(bench: &Bench, rows: &mut Rows) -> Result<()> {
         }
         drop(cache);
         memory.trim()?;
-        eprintln!("baseline {times:.3?}");
         Ok(median(times))
     };
     let (ours, ahead) = (in_place(false)?, in_place(true)?);
