@@ -42,7 +42,8 @@ impl Marks {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let number = COUNT.fetch_add(1, SeqCst);
         let _relaxed = RelaxedMode::if_shared(stream.device());
-        if matches!(stream.is_idle(), Ok(true)) {
+        // Another thread's per-thread stream has no handle here. A record on the legacy stream follows it.
+        if !stream.raw_internal().is_default() && matches!(stream.is_idle(), Ok(true)) {
             return Self::default();
         }
         let mut event = Event::new();

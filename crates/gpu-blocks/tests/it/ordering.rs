@@ -63,6 +63,16 @@ on_both! {
         assert_eq!(values(&mut pool.take(&[2])?, &second)?, [0]);
     }
 
+    fn a_lease_that_ends_on_another_thread_follows_its_per_thread_stream(rig) {
+        let ([other], heap) = (rig.streams(), Heap::new(rig.device())?);
+        let (pool, own) = (numbered(&heap, 4, &other)?, rig.device().per_thread_stream());
+        let mut lease = pool.take(&[3])?;
+        rig.delay(&own);
+        lease.view_mut(0)?.fill_bytes(0, &own)?;
+        std::thread::spawn(move || lease.give_back()).join().unwrap();
+        assert_eq!(values(&mut pool.take(&[3])?, &other)?, [0]);
+    }
+
     fn giving_back_does_not_wait_for_a_later_copy_on_the_same_stream(rig) {
         let ([compute, io], heap) = (rig.streams(), Heap::new(rig.device())?);
         let (mut bump, mut pool) = (Bump::on(rig, &compute)?, numbered(&heap, 8, &io)?);

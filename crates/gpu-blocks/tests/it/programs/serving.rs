@@ -1,126 +1,14 @@
-//! Seeded random programs, checked against a model on the host.
-//!
-//! The model knows the value of each block or cell, or that it has none. A call that fails may have written
-//! part of its destination, so the fault sweep can run the same programs and go on after the failure.
+//! Random leases, copies, launches and changes of size of a block pool.
 
 use std::ops::Range;
 
 use fastrand::Rng;
 use gpu_blocks::*;
-use gpu_copy::{fill, to_vec};
+use gpu_copy::fill;
 use gpu_core::Graph;
-use gpu_testkit::{Rig, Schedule, Sim, on_both};
 
+use super::{Program, some_range};
 use crate::kit::*;
-
-pub(crate) trait Program: Sized {
-    fn new(device: &Device) -> Result<Self>;
-    fn step(&mut self, random: &mut Rng) -> Result<()>;
-    /// Compares all that has a value with the model.
-    fn check(&mut self) -> Result<()>;
-}
-
-fn some_range(random: &mut Rng, len: usize) -> Range<usize> {
-    let start = random.usize(..len);
-    start..random.usize(start + 1..=len)
-}
-
-/// A growable buffer of cells that are three quarters of a page. Only the last words of each are used, so that
-/// the simulator has little to copy.
-pub(crate) struct Growing {
-    heap: Heap,
-    buffer: GrowableBuffer<u32>,
-    streams: [Stream; 2],
-    /// Each fills one cell with a byte.
-    graphs: Vec<(Graph, usize, u8)>,
-    cells: [Option<u32>; CELLS],
-}
-
-const CELLS: usize = 8;
-const CELL: usize = PAGE / 4 * 3;
-
-impl Growing {
-    fn words(cell: usize) -> Range<usize> {
-        (cell + 1) * CELL - 4..(cell + 1) * CELL
-    }
-
-    fn has(&self, cell: usize) -> bool {
-        self.buffer.view(cell * CELL..(cell + 1) * CELL).is_ok()
-    }
-
-    fn resize(&mut self, cells: Range<usize>, grow: bool) -> Result<()> {
-        let before = Vec::from_iter((0..CELLS).map(|cell| self.has(cell)));
-        let range = cells.start * CELL..cells.end * CELL;
-        let outcome = if grow { self.buffer.commit(range) } else { self.buffer.release(range) };
-        let mut wanted = before.clone();
-        wanted[cells].fill(grow);
-        let after = Vec::from_iter((0..CELLS).map(|cell| self.has(cell)));
-        match outcome {
-            Ok(()) => assert_eq!(after, wanted),
-            Err(_) => assert!(after == before || (!grow && after == wanted)),
-        }
-        (0..CELLS).filter(|&cell| !after[cell]).for_each(|cell| self.cells[cell] = None);
-        outcome
-    }
-}
-
-impl Program for Growing {
-    fn new(device: &Device) -> Result<Self> {
-        let (heap, streams) = (Heap::new(device)?, [device.stream()?, device.stream()?]);
-        let buffer = paged(&heap, CELLS * CELL / PAGE)?;
-        Ok(Self { heap, buffer, streams, graphs: Vec::new(), cells: [None; CELLS] })
-    }
-
-    fn step(&mut self, random: &mut Rng) -> Result<()> {
-        let (cell, stream) = (random.usize(..CELLS), self.streams[random.usize(..2)].clone());
-        match random.u8(..12) {
-            0..=2 => self.resize(some_range(random, CELLS), true)?,
-            3 => self.resize(some_range(random, CELLS), false)?,
-            4 => self.buffer.mapper().map(Self::words(cell))?,
-            5 => drop((
-                self.heap.zeroed::<u8>(3 * MIB, &stream)?,
-                self.heap.trim_by(random.usize(..2))?,
-            )),
-            6..=8 if !self.graphs.is_empty() => {
-                let (graph, cell, byte) = &self.graphs[random.usize(..self.graphs.len())];
-                self.buffer.hand_off()?;
-                match graph.replay().map_err(Error::from) {
-                    Err(Error::NotCommitted { .. }) => assert!(!self.has(*cell)),
-                    replayed => {
-                        replayed?;
-                        assert!(self.has(*cell));
-                        self.cells[*cell] = Some(u32::from_ne_bytes([*byte; 4]));
-                    }
-                }
-            }
-            _ if !self.has(cell) => {}
-            6..=9 => {
-                let (mut view, byte) = (self.buffer.view_mut(Self::words(cell))?, random.u8(..));
-                let (graph, ()) = stream.capture(|stream| view.fill_bytes(byte, stream))?;
-                self.graphs.push((graph, cell, byte));
-            }
-            _ => {
-                let value = random.u32(..);
-                self.cells[cell] = None;
-                fill(&mut self.buffer.view_mut(Self::words(cell))?, value, &stream)?;
-                self.cells[cell] = Some(value);
-            }
-        }
-        Ok(())
-    }
-
-    fn check(&mut self) -> Result<()> {
-        for (cell, value) in self.cells.iter().enumerate().filter_map(|(at, it)| Some((at, (*it)?)))
-        {
-            assert_eq!(
-                to_vec(&self.buffer.view(Self::words(cell))?, &self.streams[0])?,
-                [value; 4]
-            );
-        }
-        assert_eq!(self.buffer.held()?, self.heap.usage()?.live);
-        Ok(())
-    }
-}
 
 /// A pool that grows and shrinks under a graph, with leases that are copied to and from a pool on the host.
 pub(crate) struct Serving {
@@ -281,36 +169,5 @@ impl Program for Serving {
         self.leases.clear();
         compare(&self.pool, &self.blocks, &self.streams[2])?;
         compare(&self.host, &self.slots, &self.streams[2])
-    }
-}
-
-fn run<P: Program>(rig: &Rig, seed: u64) -> Result<()> {
-    rig.sim().into_iter().for_each(|sim| define(sim));
-    let (mut program, mut random) = (P::new(rig.device())?, Rng::with_seed(seed));
-    for _ in 0..3 {
-        (0..50).try_for_each(|_| program.step(&mut random))?;
-        program.check()?;
-    }
-    Ok(())
-}
-
-on_both! {
-    fn random_programs_agree_with_the_model(rig) {
-        for seed in 100..106 {
-            run::<Growing>(rig, seed)?;
-            run::<Serving>(rig, seed)?;
-        }
-    }
-}
-
-#[test]
-fn random_programs_agree_with_the_model_in_any_order_of_work() {
-    for seed in 0..24 {
-        let schedule = if seed % 4 == 0 { Schedule::Manual } else { Schedule::Seeded(seed) };
-        Rig::on_sim(Sim::builder().schedule(schedule).call_sites(false), |rig| {
-            println!("seed {seed}");
-            run::<Growing>(rig, seed)?;
-            Ok(run::<Serving>(rig, seed)?)
-        });
     }
 }
