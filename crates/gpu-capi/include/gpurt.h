@@ -48,7 +48,7 @@
 #define GPURT_ASLEEP 7
 
 /**
- * A sleep copies the region's bytes to pinned memory, which the wake frees.
+ * A sleep copies the region's bytes to host memory, which the wake frees.
  */
 #define GPURT_CONTENTS_KEEP 0
 
@@ -130,7 +130,7 @@ typedef struct GpurtRegionStatistics {
    */
   uint64_t blocks;
   /**
-   * Pinned memory that holds its contents.
+   * Host memory that holds its contents.
    */
   uint64_t host;
   /**

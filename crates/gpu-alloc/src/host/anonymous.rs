@@ -1,4 +1,4 @@
-//! Ordinary host memory that is ready to be registered.
+//! Ordinary host memory on huge pages, which is quick to fill and to register.
 
 use std::sync::Mutex;
 use std::{fs, thread};
@@ -30,13 +30,22 @@ impl Anonymous {
         if bytes < HUGE_PAGE || bytes > room()? {
             return None;
         }
+        Self::new(bytes, |used| touch(used, Cores::near(device)))
+    }
+
+    /// `bytes` of zeros, whose pages come as they are first written. `None` if the system refuses.
+    pub(crate) fn untouched(bytes: usize) -> Option<Self> {
+        Self::new(bytes, |_| {})
+    }
+
+    fn new(bytes: usize, prepare: impl FnOnce(&mut [u8])) -> Option<Self> {
         let mut mapping = MmapMut::map_anon(bytes.checked_add(HUGE_PAGE)?).ok()?;
         // After a fork, a write could otherwise move this process to a copy that the device does not see.
         mapping.advise(Advice::DontFork).ok()?;
         let start = mapping.as_ptr().align_offset(HUGE_PAGE);
         let _ = mapping.advise_range(Advice::HugePage, start, bytes);
         let used = mapping.get_mut(start..start.checked_add(bytes)?)?;
-        touch(used, Cores::near(device));
+        prepare(used);
         Some(Self { address: used.as_mut_ptr() as Address, _mapping: mapping })
     }
 

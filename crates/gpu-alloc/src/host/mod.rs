@@ -20,3 +20,18 @@ pub const ENOUGH_THREADS: usize = 12;
 pub(crate) fn room() -> Option<usize> {
     None
 }
+
+/// Other systems have none, and take the driver's pinned memory.
+#[cfg(not(target_os = "linux"))]
+pub(crate) enum Anonymous {}
+
+#[cfg(not(target_os = "linux"))]
+impl Anonymous {
+    pub(crate) fn untouched(_: usize) -> Option<Self> {
+        None
+    }
+
+    pub(crate) fn address(&self) -> gpu_core::sys::Address {
+        match *self {}
+    }
+}

@@ -1,22 +1,26 @@
-//! The pinned memory in which a region's contents sleep.
+//! The host memory in which a region's contents sleep.
 //!
-//! Pinning takes longer than the copy, so the memory comes in pieces: several threads prepare later ones
-//! while the device fills the first. The pieces are laid end to end and known by offsets.
+//! It comes in pieces, which are laid end to end and known by offsets. A copy for one trip is ordinary memory.
+//! One that will serve many wakes is pinned, so that those take no work from the processor. Pinning takes
+//! longer than the copy, so several threads prepare later pieces while the device fills the first.
 
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, mpsc};
-use std::thread::{self, Scope};
+use std::thread;
 
 use gpu_core::internal::{RelaxedMode, lock, or_leak};
 use gpu_core::sys::{Address, MemoryKind};
 use gpu_core::{Device, Error, OutOfMemory, Result};
 
+use super::threads::spawn;
 use crate::allocator::is_exhausted;
+use crate::host::Anonymous;
 use crate::source::DirectAllocation;
 
 /// The driver pins one piece at a time. Meanwhile the other threads touch theirs.
-const PINNING_THREADS: u64 = 3;
+const PINNING_THREADS: u64 = 2;
 /// Likewise it unpins one at a time, and the other threads give theirs to the system.
 const FREEING_THREADS: usize = 8;
 
@@ -28,19 +32,43 @@ pub(super) struct HostCopy {
 
 struct Piece {
     offsets: Range<u64>,
-    memory: DirectAllocation,
+    memory: PieceMemory,
+}
+
+/// Dropping either kind frees nothing, since a forked child has neither.
+enum PieceMemory {
+    Pinned(DirectAllocation),
+    Pageable(ManuallyDrop<Anonymous>),
+}
+
+/// What a [`HostCopy`] should grow to.
+pub(super) struct Growth {
+    /// The offset to reach.
+    pub(super) end: u64,
+    /// The size of each new piece.
+    pub(super) step: u64,
+    pub(super) pinned: bool,
+}
+
+/// Some of a [`HostCopy`], within one piece.
+pub(super) struct Part {
+    /// Its distance from the start of the offsets that were asked for.
+    pub(super) offset: u64,
+    pub(super) address: Address,
+    pub(super) len: usize,
+    pub(super) pinned: bool,
 }
 
 /// A [`HostCopy`] to which pieces are still being added.
 pub(super) struct Growing<'a> {
     copy: &'a mut HostCopy,
-    arrivals: &'a mpsc::Receiver<Pinned>,
-    /// Pins the next piece on this thread, if there is one left.
-    pin_here: &'a dyn Fn() -> Option<Pinned>,
+    arrivals: &'a mpsc::Receiver<NewPiece>,
+    /// Makes the next piece on this thread, if there is one left.
+    make_here: &'a dyn Fn() -> Option<NewPiece>,
 }
 
 /// A new piece with its length.
-type Pinned = Result<(DirectAllocation, u64)>;
+type NewPiece = Result<(PieceMemory, u64)>;
 
 impl HostCopy {
     pub(super) fn new(device: &Device) -> Self {
@@ -65,21 +93,26 @@ impl HostCopy {
         }
     }
 
-    /// The parts of `offsets`, each with its distance from their start, its address and its length.
-    pub(super) fn parts(&self, offsets: Range<u64>) -> impl Iterator<Item = (u64, Address, usize)> {
+    /// Where `offsets` lie.
+    pub(super) fn parts(&self, offsets: Range<u64>) -> impl Iterator<Item = Part> {
         let Range { start, end } = offsets;
         let first = self.pieces.partition_point(|piece| piece.offsets.end <= start);
         let inside = self.pieces[first..].iter().take_while(move |piece| piece.offsets.start < end);
         inside.map(move |Piece { offsets, memory }| {
             let (from, to) = (offsets.start.max(start), offsets.end.min(end));
-            (from - start, memory.address() + (from - offsets.start), (to - from) as usize)
+            let (base, pinned) = match memory {
+                PieceMemory::Pinned(memory) => (memory.address(), true),
+                PieceMemory::Pageable(memory) => (memory.address(), false),
+            };
+            let (address, len) = (base + (from - offsets.start), (to - from) as usize);
+            Part { offset: from - start, address, len, pinned }
         })
     }
 
-    /// Runs `work` while it grows up to the offset `end`, by pieces of `step` bytes.
+    /// Runs `work` while it grows.
     pub(super) fn grow_during(
         &mut self,
-        (end, step): (u64, u64),
+        Growth { end, step, pinned }: Growth,
         work: impl FnOnce(&mut Growing<'_>) -> Result<()>,
     ) -> Result<()> {
         let (device, lacking) = (self.device.clone(), end.saturating_sub(self.end()));
@@ -89,24 +122,27 @@ impl HostCopy {
             return Err(no_room().into());
         }
         let claimed = AtomicU64::new(0);
-        let pin = || {
+        let make = || {
             let left = lacking.checked_sub(claimed.fetch_add(step, Relaxed));
             let len = left.filter(|&left| left > 0)?.min(step);
+            if let Some(memory) = (!pinned).then(|| Anonymous::untouched(len as usize)).flatten() {
+                return Some(Ok((PieceMemory::Pageable(ManuallyDrop::new(memory)), len)));
+            }
             Some(match DirectAllocation::new(&device, MemoryKind::Pinned, len as usize) {
                 Err(error) if is_exhausted(&error) => Err(no_room().into()),
-                memory => memory.map(|memory| (memory, len)),
+                memory => memory.map(|memory| (PieceMemory::Pinned(memory), len)),
             })
         };
         thread::scope(|scope| {
             let (sender, arrivals) = mpsc::channel();
-            for _ in 1..lacking.div_ceil(step).min(PINNING_THREADS + 1) {
-                let (sender, pin) = (sender.clone(), &pin);
+            for _ in 1..if pinned { lacking.div_ceil(step).min(PINNING_THREADS + 1) } else { 0 } {
+                let (sender, make) = (sender.clone(), &make);
                 spawn(scope, &device, move || {
-                    std::iter::from_fn(pin).for_each(|piece| drop(sender.send(piece)));
+                    std::iter::from_fn(make).for_each(|piece| drop(sender.send(piece)));
                 });
             }
             drop(sender);
-            let result = work(&mut Growing { copy: self, arrivals: &arrivals, pin_here: &pin });
+            let result = work(&mut Growing { copy: self, arrivals: &arrivals, make_here: &make });
             claimed.fetch_max(lacking, Relaxed);
             arrivals.into_iter().flatten().for_each(|piece| self.push(piece));
             result
@@ -135,7 +171,7 @@ impl HostCopy {
         }
     }
 
-    fn push(&mut self, (memory, len): (DirectAllocation, u64)) {
+    fn push(&mut self, (memory, len): (PieceMemory, u64)) {
         self.pieces.push(Piece { offsets: self.end()..self.end() + len, memory });
     }
 }
@@ -152,7 +188,7 @@ impl Growing<'_> {
     pub(super) fn reaching(&mut self, end: u64) -> Result<&HostCopy> {
         while self.copy.end() < end {
             // With no other thread at work, the channel is closed.
-            let next = self.arrivals.recv().ok().or_else(self.pin_here);
+            let next = self.arrivals.recv().ok().or_else(self.make_here);
             let lost = Error::WouldDeadlock { what: "a thread that pins memory has ended early" };
             self.copy.push(next.ok_or(lost)??);
         }
@@ -173,22 +209,18 @@ unsafe fn free(device: &Device, pieces: Vec<Piece>) {
     let (threads, pieces) = (pieces.len().min(FREEING_THREADS), Mutex::new(pieces));
     let (next, _relaxed) = (|| lock(&pieces).pop(), RelaxedMode::new(device));
     let work = || {
-        while let Some(mut piece) = next() {
-            // SAFETY: as the caller promises, and the piece is dropped after a success.
-            or_leak("a region's host copy", || unsafe { piece.memory.free(device) });
+        while let Some(piece) = next() {
+            match piece.memory {
+                PieceMemory::Pageable(memory) => drop(ManuallyDrop::into_inner(memory)),
+                PieceMemory::Pinned(mut memory) => {
+                    // SAFETY: as the caller promises, and the piece is dropped after a success.
+                    or_leak("a region's host copy", || unsafe { memory.free(device) });
+                }
+            }
         }
     };
     thread::scope(|scope| {
         (1..threads).for_each(|_| spawn(scope, device, work));
         work();
     });
-}
-
-/// Starts a helper if the system allows. Its share of the work is otherwise left to the caller.
-fn spawn<'s>(scope: &'s Scope<'s, '_>, device: &'s Device, work: impl FnOnce() + Send + 's) {
-    let _ =
-        thread::Builder::new().name("gpu-alloc-pin".to_owned()).spawn_scoped(scope, move || {
-            let _relaxed = RelaxedMode::new(device);
-            work();
-        });
 }

@@ -3,18 +3,22 @@
 //! | File | Job |
 //! |---|---|
 //! | `gate` | The check that each use, allocation and replay makes |
-//! | `ranges`, `host_copy` | Which bytes are saved, and the pinned memory that takes them |
-//! | `moving` | The copies, and the release and return of pages |
+//! | `ranges`, `host_copy` | Which bytes are saved, and the host memory that takes them |
+//! | `link`, `staging`, `threads` | The copies, direct or through pinned slots |
+//! | `moving` | The release and return of pages, in batches |
 //! | `sleeper` | The order of a sleep and of a wake |
 //! | `allocator`, `raw` | The region as an allocator, by buffer and by address |
 
 mod allocator;
 mod gate;
 mod host_copy;
+mod link;
 mod moving;
 mod ranges;
 mod raw;
 mod sleeper;
+mod staging;
+mod threads;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -64,14 +68,14 @@ stands_for_memory!(Region);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Contents {
-    /// They are copied to pinned memory, which the wake frees.
+    /// They are copied to host memory, which the wake frees.
     Keep,
     /// They are dropped, and the buffers wake as zeros. Only the pools of graphs are kept, since a
     /// replay may rely on what lies there.
     Discard,
-    /// As `Keep`, for contents that do not change, such as weights. The host copy outlasts the wake, so
-    /// the next sleep of this kind copies nothing. If anything has been written or allocated in between,
-    /// that sleep copies again.
+    /// As `Keep`, for contents that do not change, such as weights. The host copy is pinned and outlasts
+    /// the wake, so the next sleep of this kind copies nothing. If anything has been written or allocated in
+    /// between, that sleep copies again.
     Unchanged,
 }
 
@@ -106,7 +110,7 @@ impl Region {
         self.sleeper.gate.is_closed()
     }
 
-    /// The bytes of pinned memory that hold its contents, as of the last sleep, wake or trim.
+    /// The bytes of host memory that hold its contents, as of the last sleep, wake or trim.
     pub fn host_bytes(&self) -> usize {
         self.sleeper.host_bytes.load(SeqCst)
     }

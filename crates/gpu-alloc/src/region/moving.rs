@@ -11,23 +11,23 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use gpu_core::internal::twice;
-use gpu_core::sys::Address;
 use gpu_core::{Result, Stream};
 use gpu_event::Event;
 
-use super::host_copy::HostCopy;
+use super::host_copy::{Growth, HostCopy};
+use super::link::{Link, Run};
 use super::ranges::Selection;
+use super::staging::Direction;
 use crate::vm::{Frozen, MappedPage};
 
 /// The least and the most bytes in a batch of pages, and in a piece of the host copy.
 const STEP: (u64, u64) = (16 << 20, 256 << 20);
 /// More would not keep the link any busier, and calls that wait for the device would wait longer.
-const IN_FLIGHT: usize = 2;
+const IN_FLIGHT: usize = 3;
 
 /// Where the contents of a region's pages are. Pages are known by their serial numbers.
 pub(super) struct Saved {
-    /// Only this module's copies run on it.
-    stream: Stream,
+    link: Link,
     pub(super) host: HostCopy,
     /// The pages that have been copied, each with the runs that were wanted of it.
     runs: BTreeMap<u64, Vec<Run>>,
@@ -35,17 +35,10 @@ pub(super) struct Saved {
     away: BTreeSet<u64>,
 }
 
-/// Bytes of a page, and their place in the host copy.
-#[derive(Clone)]
-struct Run {
-    in_page: u64,
-    on_host: Range<u64>,
-}
-
 impl Saved {
     pub(super) fn new(stream: Stream) -> Self {
         let host = HostCopy::new(stream.device());
-        Self { stream, host, runs: BTreeMap::new(), away: BTreeSet::new() }
+        Self { link: Link::new(stream), host, runs: BTreeMap::new(), away: BTreeSet::new() }
     }
 
     pub(super) fn has_pages_away(&self) -> bool {
@@ -76,7 +69,8 @@ impl Saved {
         unsafe { self.host.free_all_but(used) };
     }
 
-    /// Copies what `selection` wants of each page that has no copy, and vacates them all.
+    /// Copies what `selection` wants of each page that has no copy, and vacates them all. New pieces of the
+    /// host copy are `pinned` or not.
     ///
     /// # Safety
     ///
@@ -86,9 +80,11 @@ impl Saved {
         space: &Frozen<'_>,
         pages: &[MappedPage],
         selection: &Selection,
+        pinned: bool,
     ) -> Result<()> {
-        let (plan, size) = self.plan(pages, selection);
-        let Self { stream, host, runs, away } = self;
+        let (plan, offsets) = self.plan(pages, selection);
+        let growth = Growth { end: offsets.end, step: step(offsets.end - offsets.start), pinned };
+        let Self { link, host, runs, away } = self;
         let mut release = |(batch, copied): (&[MappedPage], Event)| {
             copied.synchronize()?;
             batch.iter().try_for_each(|page| {
@@ -98,23 +94,18 @@ impl Saved {
                 unsafe { space.vacate(page) }
             })
         };
-        let result = host.grow_during(size, |host| {
+        let result = host.grow_during(growth, |host| {
             let mut in_flight = VecDeque::new();
             for batch in batches(pages) {
-                let mut copied = Event::new();
-                for page in batch {
-                    for run in plan.get(&serial(page)).into_iter().flatten() {
-                        let host = host.reaching(run.on_host.end)?;
-                        for (offset, to, len) in host.parts(run.on_host.clone()) {
-                            // SAFETY: both ends stay until the wait below, and nothing else uses them.
-                            unsafe {
-                                copy(to, page.address() + run.in_page + offset, len, stream)
-                            }?;
-                        }
-                    }
-                }
+                let planned =
+                    batch.iter().filter_map(|page| Some((page, plan.get(&serial(page))?)));
+                let end =
+                    planned.clone().flat_map(|(_, runs)| runs).map(|run| run.on_host.end).max();
+                let (host, mut copied) = (host.reaching(end.unwrap_or(0))?, Event::new());
+                // SAFETY: both ends stay until the wait below, and nothing else uses them.
+                unsafe { link.copy(planned, host, Direction::ToHost) }?;
                 if !plan.is_empty() {
-                    copied.record(stream)?;
+                    copied.record(&link.stream)?;
                 }
                 in_flight.push_back((batch, copied));
                 if in_flight.len() > IN_FLIGHT {
@@ -123,7 +114,7 @@ impl Saved {
             }
             in_flight.into_iter().try_for_each(&mut release)
         });
-        result.and(stream.quiesce())
+        result.and(link.stream.quiesce())
     }
 
     /// Gives the pages that are away new memory and their contents, or else zeros. `before_batch` is told
@@ -144,11 +135,11 @@ impl Saved {
             if in_flight.len() >= IN_FLIGHT {
                 in_flight.pop_front().map_or(Ok(()), |filled| filled.synchronize())?;
             }
-            batch.iter().try_for_each(|page| self.refill(page))?;
+            self.refill(batch)?;
             let mut filled = Event::new();
-            filled.record(&self.stream).map(|()| in_flight.push_back(filled))
+            filled.record(&self.link.stream).map(|()| in_flight.push_back(filled))
         });
-        if let Err(error) = result.and(self.stream.quiesce()) {
+        if let Err(error) = result.and(self.link.stream.quiesce()) {
             for page in &pages {
                 // SAFETY: the stream has been waited for, and nobody else may use a page that is away.
                 if let Err(error) = twice(|| unsafe { space.vacate(page) }) {
@@ -161,13 +152,12 @@ impl Saved {
         Ok(())
     }
 
-    /// The runs for the pages that have none. With them, the offset at which they end, and the size for
-    /// new pieces.
+    /// The runs for the pages that have none. With them, the offsets that they take on the host.
     fn plan(
         &mut self,
         pages: &[MappedPage],
         selection: &Selection,
-    ) -> (BTreeMap<u64, Vec<Run>>, (u64, u64)) {
+    ) -> (BTreeMap<u64, Vec<Run>>, Range<u64>) {
         let first = if self.runs.is_empty() {
             self.host.rewind();
             0
@@ -185,26 +175,24 @@ impl Saved {
             let wanted = selection.runs(page.page.len(), page.mappings());
             (serial(page), wanted.into_iter().map(&mut place).collect())
         });
-        (plan.collect(), (end, step(end - first)))
+        (plan.collect(), first..end)
     }
 
-    /// Queues the return of a page's contents. It must be mapped.
-    fn refill(&self, page: &MappedPage) -> Result<()> {
-        let (runs, stream) =
-            (self.runs.get(&serial(page)).map_or(&[][..], |runs| runs), &self.stream);
-        let (device, len) = (stream.device(), page.page.len());
-        if runs.iter().map(|run| run.on_host.end - run.on_host.start).sum::<u64>() < len {
-            let (start, raw) = (page.address(), stream.raw_internal());
-            // SAFETY: nobody else may use a page that is away, and it stays until the stream is idle.
-            unsafe { device.driver()?.fill(device.ordinal(), start, 0, len as usize, raw) }?;
-        }
-        for run in runs {
-            for (offset, from, len) in self.host.parts(run.on_host.clone()) {
-                // SAFETY: as above, and the host copy stays as long.
-                unsafe { copy(page.address() + run.in_page + offset, from, len, stream) }?;
+    /// Starts the return of the contents of `batch`, which must be mapped and away.
+    fn refill(&mut self, batch: &[MappedPage]) -> Result<()> {
+        let Self { link, host, runs, .. } = self;
+        let (device, stream) = (link.stream.device(), link.stream.raw_internal());
+        for page in batch {
+            let saved = runs.get(&serial(page)).into_iter().flatten();
+            let (start, len) = (page.address(), page.page.len());
+            if saved.map(|run| run.on_host.end - run.on_host.start).sum::<u64>() < len {
+                // SAFETY: nobody else may use a page that is away, and it stays until the stream is idle.
+                unsafe { device.driver()?.fill(device.ordinal(), start, 0, len as usize, stream) }?;
             }
         }
-        Ok(())
+        let saved = batch.iter().filter_map(|page| Some((page, runs.get(&serial(page))?)));
+        // SAFETY: as above, and the host copy stays as long.
+        unsafe { link.copy(saved, host, Direction::ToDevice) }
     }
 }
 
@@ -231,13 +219,4 @@ fn batches(mut pages: &[MappedPage]) -> impl Iterator<Item = &[MappedPage]> {
         let len = pages.iter().position(is_last).map_or(pages.len(), |last| last + 1);
         pages.split_off(..len).filter(|batch| !batch.is_empty())
     })
-}
-
-/// # Safety
-///
-/// As for [`gpu_core::Driver::copy`].
-unsafe fn copy(to: Address, from: Address, len: usize, stream: &Stream) -> Result<()> {
-    let device = stream.device();
-    // SAFETY: the caller vouches for the memory.
-    Ok(unsafe { device.driver()?.copy(device.ordinal(), to, from, len, stream.raw_internal()) }?)
 }

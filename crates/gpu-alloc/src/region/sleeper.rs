@@ -152,7 +152,7 @@ impl Sleeper {
         }
         self.annotate(&pages, |address, bytes| Annotation::ReplacingPage { address, bytes });
         // SAFETY: the gate is closed until the pages are back, and all work that passed it has run.
-        let result = unsafe { state.saved.save(&space, &pages, &selection) };
+        let result = unsafe { state.saved.save(&space, &pages, &selection, state.retains) };
         // A copy of some of the pages is not worth its memory.
         state.retains &= result.is_ok();
         result

@@ -35,7 +35,7 @@ class RegionStatistics:
     blocks: int
     """The number of live blocks."""
     host: int
-    """Pinned memory that holds its contents."""
+    """Host memory that holds its contents."""
     asleep: bool
     """Whether it is asleep on any device."""
 

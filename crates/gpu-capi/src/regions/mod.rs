@@ -15,7 +15,7 @@ use crate::failure::{Failure, status};
 use crate::sized::write_sized;
 use crate::tensors::{blocks, recount};
 
-/// A sleep copies the region's bytes to pinned memory, which the wake frees.
+/// A sleep copies the region's bytes to host memory, which the wake frees.
 pub const GPURT_CONTENTS_KEEP: c_int = 0;
 /// A sleep drops the region's bytes, and its blocks wake as zeros.
 pub const GPURT_CONTENTS_DISCARD: c_int = 1;
@@ -35,7 +35,7 @@ pub struct GpurtRegionStatistics {
     pub live: u64,
     /// The number of live blocks.
     pub blocks: u64,
-    /// Pinned memory that holds its contents.
+    /// Host memory that holds its contents.
     pub host: u64,
     /// 1 if it is asleep on any device, and otherwise 0.
     pub asleep: u64,

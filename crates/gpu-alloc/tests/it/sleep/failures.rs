@@ -89,13 +89,15 @@ fn scenario(rig: &Rig, status: Status, nth: Option<u64>) -> Result<u64, Error> {
         matches!(error, Error::Driver(error) if error.status == status)
             || status == Status::OUT_OF_MEMORY && error.is_out_of_memory()
     };
-    for contents in [Contents::Unchanged, Contents::Unchanged, Contents::Keep] {
+    for (turn, contents) in
+        [Contents::Keep, Contents::Unchanged, Contents::Unchanged].into_iter().enumerate()
+    {
         if let Err(error) = region.sleep(contents) {
             assert!(is_ours(&error) && !region.is_asleep(), "{error}");
             region.sleep(contents)?;
         }
         assert_eq!(region.usage()?.held, 0);
-        blocks.truncate(1 + usize::from(contents != Contents::Keep));
+        blocks.truncate(if turn == 0 { 2 } else { 1 });
         if let Err(error) = region.wake() {
             assert!(is_ours(&error) && is_asleep(graph.replay()), "{error}");
             assert_eq!(region.usage()?.held, 0);
@@ -105,6 +107,7 @@ fn scenario(rig: &Rig, status: Status, nth: Option<u64>) -> Result<u64, Error> {
     let calls = sim.calls() - before;
     graph.replay()?;
     assert!(holds(&stitched, 9, &stream)? && holds(&blocks[0], 1, &stream)?);
+    drop((graph, stitched, blocks));
     assert_eq!(region.host_bytes(), 0);
     Ok(calls)
 }

@@ -1,0 +1,173 @@
+//! Copies between the device and a host copy that is not pinned.
+//!
+//! Pinning memory for one trip costs more than the trip, and so does unpinning it. Both also hold up other
+//! threads' launches. So such a copy goes through a few small pinned slots. Each has a thread, which moves one
+//! chunk at a time and blocks for the device's part of it. Meanwhile the other threads keep the link busy.
+
+use std::sync::Mutex;
+use std::thread;
+
+use gpu_core::internal::{lock, or_leak};
+use gpu_core::sys::{Address, MemoryKind};
+use gpu_core::{Device, Result, Stream};
+use gpu_event::Event;
+
+use super::threads::spawn;
+use crate::host::Cores;
+use crate::source::DirectAllocation;
+
+/// The size of a slot, and of a huge page. All slots together should fit in the processor's cache.
+const CHUNK: usize = 2 << 20;
+/// More threads than this only share the same memory bandwidth.
+const ENOUGH_THREADS: usize = 12;
+/// Fewer bytes than this are not worth a thread.
+const SHARE: u64 = 8 << 20;
+
+/// Bytes on the device, and their place on the host.
+#[derive(Clone, Copy)]
+pub(super) struct Move {
+    pub(super) on_device: Address,
+    pub(super) on_host: Address,
+    pub(super) len: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Direction {
+    ToHost,
+    ToDevice,
+}
+
+/// The slots. They stay for the next time, since freeing them waits for the device.
+pub(super) struct Staging {
+    device: Device,
+    memory: Option<DirectAllocation>,
+    slots: usize,
+    near: Option<Cores>,
+}
+
+impl Move {
+    /// Queues it, for a host end that is pinned.
+    ///
+    /// # Safety
+    ///
+    /// Both ends must stay valid until it has run, and nothing else may use them.
+    pub(super) unsafe fn queue(self, direction: Direction, stream: &Stream) -> Result<()> {
+        let (to, from) = match direction {
+            Direction::ToHost => (self.on_host, self.on_device),
+            Direction::ToDevice => (self.on_device, self.on_host),
+        };
+        let (device, raw) = (stream.device(), stream.raw_internal());
+        // SAFETY: as the caller promises.
+        Ok(unsafe { device.driver()?.copy(device.ordinal(), to, from, self.len, raw) }?)
+    }
+
+    /// Cut at the host's huge pages, so that two threads seldom fault on the same one.
+    fn chunks(mut self) -> impl Iterator<Item = Self> {
+        std::iter::from_fn(move || {
+            let len = self.len.min(CHUNK - self.on_host as usize % CHUNK);
+            let chunk = Self { len, ..self };
+            self.on_device += len as Address;
+            self.on_host += len as Address;
+            self.len -= len;
+            (len > 0).then_some(chunk)
+        })
+    }
+}
+
+impl Staging {
+    /// Enough for moving `bytes`.
+    pub(super) fn new(device: &Device, bytes: u64) -> Result<Self> {
+        let near = Cores::near(device);
+        let slots = Self::slots_for(bytes, near.as_ref());
+        let memory = Some(DirectAllocation::new(device, MemoryKind::Pinned, slots * CHUNK)?);
+        Ok(Self { device: device.clone(), memory, slots, near })
+    }
+
+    pub(super) fn is_enough_for(&self, bytes: u64) -> bool {
+        self.slots >= Self::slots_for(bytes, self.near.as_ref())
+    }
+
+    fn slots_for(bytes: u64, near: Option<&Cores>) -> usize {
+        let anywhere = || thread::available_parallelism().map_or(1, usize::from);
+        let cores = near.map_or_else(anywhere, Cores::count).min(ENOUGH_THREADS);
+        (bytes.div_ceil(SHARE) as usize).clamp(1, cores)
+    }
+
+    /// Makes `moves` after the work on `stream`, and blocks until they have ended.
+    ///
+    /// # Safety
+    ///
+    /// Their ends must be valid and apart, and nothing else may use them. After a failure, `stream` must be
+    /// waited for before they or the slots are used or freed.
+    pub(super) unsafe fn run(
+        &mut self,
+        moves: &[Move],
+        direction: Direction,
+        stream: &Stream,
+    ) -> Result<()> {
+        let Some(first) = self.memory.as_ref().map(DirectAllocation::address) else {
+            return Ok(());
+        };
+        let chunks = Vec::from_iter(moves.iter().flat_map(|one| one.chunks()));
+        let threads = self.slots.min(chunks.len());
+        let (chunks, outcome) = (Mutex::new(chunks.into_iter()), Mutex::new(Ok(())));
+        let work = |slot: usize| {
+            let (slot, mut event) = (first + (slot * CHUNK) as Address, Event::new());
+            let mut wanted = std::iter::from_fn(|| lock(&chunks).next());
+            // SAFETY: the chunk and the slot are this thread's alone, and it stops at a failure.
+            let pass = |chunk| unsafe { pass(chunk, slot, direction, stream, &mut event) };
+            if let Err(error) = wanted.try_for_each(pass) {
+                lock(&chunks).by_ref().for_each(drop);
+                *lock(&outcome) = Err(error);
+            }
+        };
+        let near = self.near.as_ref();
+        thread::scope(|scope| {
+            for slot in 1..threads {
+                spawn(scope, &self.device, move || {
+                    near.into_iter().for_each(Cores::confine_this_thread);
+                    work(slot);
+                });
+            }
+            work(0);
+        });
+        lock(&outcome).clone()
+    }
+}
+
+/// Moves `chunk` by way of `slot`, and blocks until it has arrived.
+///
+/// # Safety
+///
+/// As for [`Staging::run`], and nothing else may use the slot.
+unsafe fn pass(
+    chunk: Move,
+    slot: Address,
+    direction: Direction,
+    stream: &Stream,
+    event: &mut Event,
+) -> Result<()> {
+    let (on_host, in_slot) = (chunk.on_host as *mut u8, slot as *mut u8);
+    // SAFETY: as the caller promises, and the host touches the slot only while no copy of it is queued.
+    unsafe {
+        if direction == Direction::ToDevice {
+            in_slot.copy_from_nonoverlapping(on_host, chunk.len);
+        }
+        Move { on_host: slot, ..chunk }.queue(direction, stream)?;
+        event.record(stream).and_then(|()| event.synchronize())?;
+        if direction == Direction::ToHost {
+            on_host.copy_from_nonoverlapping(in_slot, chunk.len);
+        }
+    }
+    Ok(())
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        let (Some(mut memory), device) = (self.memory.take(), self.device.clone()) else { return };
+        // SAFETY: whoever ran copies through the slots has waited for them.
+        let free = move || _ = or_leak("a region's staging", || unsafe { memory.free(&device) });
+        // This fails only in a forked child, which frees nothing.
+        let _ = self.device.between_captures(free);
+    }
+}
