@@ -9,6 +9,7 @@ keep its host memory in between.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -127,8 +128,9 @@ def main() -> None:
     parser.add_argument("--scale", type=int, default=1, help="divides each side of each tensor")
     options = parser.parse_args()
     if options.library:
-        print(json.dumps(measure(options)))
-        return
+        print(json.dumps(measure(options)), flush=True)
+        # torch_memory_saver ends the process with an error when the interpreter frees its pool.
+        os._exit(0)
     found = {}
     for library in LIBRARIES:
         command = [sys.executable, __file__, *sys.argv[1:], "--library", library]
