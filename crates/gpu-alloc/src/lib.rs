@@ -79,7 +79,7 @@ pub use heap::{
     Heap, HeapBuilder, HeapStatistics, RawCapture, RawHeap, RawHoldings, RawSpan, SpanState,
 };
 #[doc(hidden)]
-pub use host::{Cores, ENOUGH_THREADS};
+pub use host::{Cores, ENOUGH_THREADS, StoreKind, memcpy};
 #[cfg(feature = "cudarc")]
 pub use interop::{CudarcRead, CudarcSlice, CudarcStream, CudarcWrite};
 pub use kind::{HostVisible, Kind, Managed, OnDevice, Pinned};

@@ -1,4 +1,4 @@
-//! Getting pinned memory from the host quickly, and near its device.
+//! Getting pinned memory from the host quickly and near its device, and filling it.
 //!
 //! `cuMemHostAlloc` clears and pins small pages on one thread, and holds up every other thread's launches
 //! meanwhile. It is about ten times quicker to map huge pages, touch them on several threads, and only then
@@ -7,10 +7,12 @@
 #[cfg(target_os = "linux")]
 mod anonymous;
 mod cores;
+mod memcpy;
 
 #[cfg(target_os = "linux")]
 pub(crate) use anonymous::{Anonymous, room};
 pub use cores::Cores;
+pub use memcpy::{StoreKind, memcpy};
 
 /// More threads than this only share the same memory bandwidth.
 pub const ENOUGH_THREADS: usize = 12;

@@ -13,13 +13,11 @@ use gpu_core::{Device, Result, Stream};
 use gpu_event::Event;
 
 use super::threads::spawn;
-use crate::host::Cores;
+use crate::host::{Cores, ENOUGH_THREADS, StoreKind, memcpy};
 use crate::source::DirectAllocation;
 
-/// The size of a slot, and of a huge page. All slots together should fit in the processor's cache.
+/// The size of a slot, and of a huge page.
 const CHUNK: usize = 2 << 20;
-/// More threads than this only share the same memory bandwidth.
-const ENOUGH_THREADS: usize = 12;
 /// Fewer bytes than this are not worth a thread.
 const SHARE: u64 = 8 << 20;
 
@@ -147,16 +145,16 @@ unsafe fn pass(
     stream: &Stream,
     event: &mut Event,
 ) -> Result<()> {
-    let (on_host, in_slot) = (chunk.on_host as *mut u8, slot as *mut u8);
     // SAFETY: as the caller promises, and the host touches the slot only while no copy of it is queued.
     unsafe {
         if direction == Direction::ToDevice {
-            in_slot.copy_from_nonoverlapping(on_host, chunk.len);
+            memcpy(slot, chunk.on_host, chunk.len, StoreKind::Streaming);
         }
         Move { on_host: slot, ..chunk }.queue(direction, stream)?;
         event.record(stream).and_then(|()| event.synchronize())?;
         if direction == Direction::ToHost {
-            on_host.copy_from_nonoverlapping(in_slot, chunk.len);
+            // A new page has just been cleared by the system, and so is in the cache.
+            memcpy(chunk.on_host, slot, chunk.len, StoreKind::Cached);
         }
     }
     Ok(())

@@ -4,7 +4,6 @@
 //! one copy on the stream. [`CopyThreads`] fill or empty a chunk in *pieces*, several at a
 //! time. Only the calling thread talks to the driver.
 
-mod memcpy;
 mod pipeline;
 mod ring;
 mod threads;
@@ -13,7 +12,7 @@ use std::time::Duration;
 
 use gpu_core::internal::Backoff;
 
-pub(crate) use memcpy::{StoreKind, memcpy};
+pub(crate) use gpu_alloc::{StoreKind, memcpy};
 pub(crate) use pipeline::Chunk;
 pub(crate) use ring::{Lease, Ring};
 pub(crate) use threads::{CopyThreads, PieceWork};

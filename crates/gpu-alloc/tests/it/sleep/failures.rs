@@ -136,6 +136,24 @@ fn each_failed_call_leaves_the_region_whole() -> Outcome {
 }
 
 #[test]
+fn a_failure_among_the_threads_that_stage_loses_nothing() {
+    Rig::on_sim(Sim::builder().call_sites(false), |rig| {
+        let (region, [stream]) = (Region::new(rig.device(), "model")?, rig.streams());
+        let (weights, sim) = (filled(&region, 20 * MIB, 1, &stream)?, rig.sim().unwrap());
+        let steps: [&dyn Fn() -> Result<(), Error>; 2] =
+            [&|| region.sleep(Contents::Keep), &|| region.wake()];
+        for nth in [22, 35] {
+            for step in steps {
+                sim.fail_call(nth, Status::UNKNOWN);
+                step().or_else(|_| step())?;
+            }
+            assert!(sim.failed_call().is_some() && holds(&weights, 1, &stream)?);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_broken_context_gives_its_error_in_either_state() {
     for asleep in [false, true] {
         Rig::on_sim(Sim::builder(), |rig| {

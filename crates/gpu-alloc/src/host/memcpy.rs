@@ -3,8 +3,8 @@
 use gpu_core::sys::Address;
 
 /// How a copy's destination is written.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum StoreKind {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StoreKind {
     /// Through the cache, for bytes that this core may soon read.
     Cached,
     /// Around it. That saves reading each line before overwriting it, and a device fetches a line
@@ -14,16 +14,19 @@ pub(crate) enum StoreKind {
 
 impl StoreKind {
     /// The better way to write ordinary memory in a transfer of `total` bytes.
-    pub(crate) fn for_total(total: usize) -> Self {
+    #[inline]
+    pub fn for_total(total: usize) -> Self {
         if total >= 32 << 20 { Self::Streaming } else { Self::Cached }
     }
 }
 
+/// Copies `bytes` on this thread.
+///
 /// # Safety
 ///
 /// Both ranges must be valid host memory, apart, and in no conflicting use.
 #[inline]
-pub(crate) unsafe fn memcpy(to: Address, from: Address, bytes: usize, store: StoreKind) {
+pub unsafe fn memcpy(to: Address, from: Address, bytes: usize, store: StoreKind) {
     let (to, from) = (to as *mut u8, from as *const u8);
     #[cfg(target_arch = "x86_64")]
     if store == StoreKind::Streaming && bytes >= 1024 && is_x86_feature_detected!("avx2") {
