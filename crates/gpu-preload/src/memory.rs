@@ -30,13 +30,27 @@ pub(crate) unsafe fn allocate(
             unsafe { result.write(address) };
             Status::SUCCESS
         }
-        Some(Err(status)) => status,
+        Some(Err(Full { error, is_limited })) => {
+            // The driver's pool may have room in memory that it cannot give up.
+            let status = if is_limited { Status::OUT_OF_MEMORY } else { call.forward() };
+            if status == Status::OUT_OF_MEMORY {
+                report::note_out_of_memory(&error, bytes, stream);
+            }
+            status
+        }
         None => pools::with_room(call),
     }
 }
 
+/// The heap has no room.
+struct Full {
+    error: Error,
+    /// There is a limit, which the driver's pool would not keep to.
+    is_limited: bool,
+}
+
 /// Gives nothing for a request that is the driver's to serve or to refuse.
-fn serve(bytes: usize, pool: Option<Handle>, stream: Passed) -> Option<Result<Address, Status>> {
+fn serve(bytes: usize, pool: Option<Handle>, stream: Passed) -> Option<Result<Address, Full>> {
     let capturing = stream.capturing().ok().filter(|_| SETTINGS.memory)?;
     let served = devices::of_context(stream.context().ok()?)?;
     if served.pool == 0 || pool.or_else(|| pools::current(&served))? != served.pool {
@@ -61,8 +75,7 @@ fn serve(bytes: usize, pool: Option<Handle>, stream: Passed) -> Option<Result<Ad
         }
         Err(error) if error.is_out_of_memory() => {
             report::note_served();
-            report::note_out_of_memory(&error, bytes, stream);
-            Some(Err(Status::OUT_OF_MEMORY))
+            Some(Err(Full { error, is_limited: served.limit.is_some() }))
         }
         // The driver gives its own status for a broken context, and serves the request otherwise.
         Err(_) => None,

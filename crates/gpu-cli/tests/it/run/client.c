@@ -348,18 +348,29 @@ static void limit(void) {
   pass_through(60 * MIB);
 }
 
-static void forks(void) {
+static void fork_children(int calling) {
   pthread_t thread;
   Address block = filled(MIB, 1, s), other;
   pthread_create(&thread, NULL, churn, (void *)60);
   for (int i = 0; i < 4; i++) {
     int status;
-    if (!fork()) exit(d.cuMemAllocAsync(&other, 1, s) && d.cuMemFreeAsync(block, s) ? 7 : 1);
+    if (!fork()) exit(!calling || (d.cuMemAllocAsync(&other, 1, s) && d.cuMemFreeAsync(block, s)) ? 7 : 1);
     wait(&status);
     IS(status, 7 << 8);
   }
   pthread_join(thread, NULL);
   expect(block, MIB, 1, s);
+  OK(cuMemFreeAsync(block, s));
+}
+static void forks(void) { fork_children(0); }
+/* CUDA forbids this, so it is for the stand-in, which fails each call in a child. */
+static void calls_in_children(void) { fork_children(1); }
+
+/* The driver's pool serves what the heap cannot, here because the stand-in makes no more pages. */
+static void no_pages(void) {
+  setenv("STAND_IN_NO_PAGES", "1", 1);
+  Address block = filled(200 * MIB, 1, s);
+  TRUE(figure(USED) < 200 * MIB);
   OK(cuMemFreeAsync(block, s));
 }
 
@@ -422,7 +433,8 @@ int main(int count, char **arguments) {
   struct { const char *name; void (*run)(void); } all[] = {
       S(memory), S(second_free), S(pointers), S(pools), S(copies), S(graphs), S(relaunch), S(no_context),
       S(free_in_capture), S(threads),
-      S(beside_capture), S(limit), S(forks), S(at_exit), S(contexts), S(second_device), S(unknown_version)};
+      S(beside_capture), S(limit), S(forks), S(calls_in_children), S(no_pages),
+      S(at_exit), S(contexts), S(second_device), S(unknown_version)};
   is_served = getenv("GPURT_RUN_FOLDER") != NULL;
   is_per_thread = !strncmp(arguments[1], "ptsz-", 5);
   load(arguments[1]);

@@ -39,7 +39,7 @@ fn an_ordinary_program_finds_nothing_amiss() {
     for scenarios in [
         "second_free no_context relaunch pools",
         "free_in_capture beside_capture",
-        "threads forks at_exit",
+        "threads calls_in_children at_exit no_pages",
     ] {
         assert_eq!(stage.run(&format!("./client linked {scenarios}")).err, "");
     }

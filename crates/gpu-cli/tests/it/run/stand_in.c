@@ -229,7 +229,7 @@ int cuMemAddressFree(char *start, size_t bytes) { return munmap(start, bytes); }
 int cuMemCreate(Page **page, size_t bytes, int *properties, uint64_t flags) {
   ENTER;
   if (forbidden(0)) return 900;
-  if (take(properties[3], bytes)) return NO_MEMORY;
+  if (getenv("STAND_IN_NO_PAGES") || take(properties[3], bytes)) return NO_MEMORY;
   *page = NEW(Page, memfd_create("page", MFD_CLOEXEC), properties[3], bytes);
   return ftruncate((*page)->file, bytes);
 }
