@@ -123,7 +123,7 @@ impl Check<'_> {
         Ok(())
     }
 
-    /// Installs `gpurt`, and replays a trace with it.
+    /// Installs `gpurt`, replays a trace with it, and runs a program under it.
     fn install(&self, origin: &Origin) -> Result<()> {
         eprintln!("== gpurt");
         let mut install = self.cargo("install --quiet --debug --force --root installed");
@@ -139,6 +139,24 @@ impl Check<'_> {
         let rows: Value = serde_json::from_str(&output(&mut replay)?)?;
         let [live, held] = ["peak_live_bytes", "peak_held_bytes"].map(|key| rows[0][key].as_u64());
         ensure!(live.is_some() && held >= live, "the replay gave {rows}");
+        self.carries_its_library()
+    }
+
+    /// `gpurt run` names a folder to its program only if it had a library to write there.
+    fn carries_its_library(&self) -> Result<()> {
+        fs::write(self.scratch.join("driver.c"), "void cuDriverGetVersion(void) {}")?;
+        run(Command::new("cc").current_dir(self.scratch).args([
+            "-shared",
+            "driver.c",
+            "-odriver.so",
+        ]))?;
+        let mut under = Command::new(self.scratch.join("installed/bin/gpurt"));
+        under.args(["run", "printenv", "GPURT_RUN_FOLDER"]).env("GPURT_CACHE_DIR", self.scratch);
+        let folder = output(under.env("GPURT_CUDA_LIBRARY", self.scratch.join("driver.so")))?;
+        ensure!(
+            Path::new(folder.trim_end()).join("libgpu_preload.so").exists(),
+            "{folder} has no library"
+        );
         Ok(())
     }
 
