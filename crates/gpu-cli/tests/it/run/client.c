@@ -56,7 +56,6 @@ static void memory(void) {
   OK(cuMemAllocAsync(&none, 0, s));
   IS(none, 0);
   IS(d.cuMemAllocAsync(NULL, 1, s), INVALID);
-  IS(d.cuMemAllocAsync(&none, (size_t)1 << 50, s), NO_MEMORY);
   IS(d.cuMemFreeAsync(b + 512, s), INVALID);
   OK(cuStreamDestroy(other));
   OK(cuMemFree(c));
@@ -338,6 +337,12 @@ static void beside_capture(void) {
   }
 }
 
+static void too_much(void) {
+  Address none;
+  IS(d.cuMemAllocAsync(&none, (size_t)1 << 50, s), NO_MEMORY);
+  pass_through(MIB);
+}
+
 static void limit(void) {
   size_t free, total;
   Address kept = filled(40 * MIB, 1, s), refused;
@@ -348,23 +353,33 @@ static void limit(void) {
   pass_through(60 * MIB);
 }
 
-static void fork_children(int calling) {
+static void expect_child(void) {
+  int status;
+  wait(&status);
+  IS(status, 7 << 8);
+}
+static void forks(void) {
   pthread_t thread;
-  Address block = filled(MIB, 1, s), other;
   pthread_create(&thread, NULL, churn, (void *)60);
-  for (int i = 0; i < 4; i++) {
-    int status;
-    if (!fork()) exit(!calling || (d.cuMemAllocAsync(&other, 1, s) && d.cuMemFreeAsync(block, s)) ? 7 : 1);
-    wait(&status);
-    IS(status, 7 << 8);
-  }
+  for (int i = 0; i < 4; i++) fork() ? expect_child() : _exit(7);
   pthread_join(thread, NULL);
+  Address block = filled(MIB, 1, s);
+  fork() ? expect_child() : (alarm(10), exit(7));
   expect(block, MIB, 1, s);
   OK(cuMemFreeAsync(block, s));
 }
-static void forks(void) { fork_children(0); }
-/* CUDA forbids this, so it is for the stand-in, which fails each call in a child. */
-static void calls_in_children(void) { fork_children(1); }
+
+/* The children may find any of the library's locks held. This is for the stand-in, which fails each
+ * call in a child, where NVIDIA's driver goes on with its parent's state and locks. */
+static void calls_in_children(void) {
+  pthread_t thread;
+  Address block = filled(MIB, 1, s), other;
+  pthread_create(&thread, NULL, churn, (void *)60);
+  for (int i = 0; i < 8; i++)
+    fork() ? expect_child() : (alarm(60), exit(d.cuMemAllocAsync(&other, 1, s) && d.cuMemFreeAsync(block, s) ? 7 : 1));
+  pthread_join(thread, NULL);
+  OK(cuMemFreeAsync(block, s));
+}
 
 /* The driver's pool serves what the heap cannot, here because the stand-in makes no more pages. */
 static void no_pages(void) {
@@ -431,12 +446,12 @@ static void unknown_version(void) {
 int main(int count, char **arguments) {
 #define S(name) {#name, name}
   struct { const char *name; void (*run)(void); } all[] = {
-      S(memory), S(second_free), S(pointers), S(pools), S(copies), S(graphs), S(relaunch), S(no_context),
-      S(free_in_capture), S(threads),
-      S(beside_capture), S(limit), S(forks), S(calls_in_children), S(no_pages),
-      S(at_exit), S(contexts), S(second_device), S(unknown_version)};
+      S(memory), S(no_context), S(second_free), S(pointers), S(pools), S(copies), S(graphs), S(relaunch),
+      S(free_in_capture), S(threads), S(beside_capture), S(too_much), S(limit), S(forks), S(calls_in_children),
+      S(no_pages), S(at_exit), S(contexts), S(second_device), S(unknown_version)};
   is_served = getenv("GPURT_RUN_FOLDER") != NULL;
   is_per_thread = !strncmp(arguments[1], "ptsz-", 5);
+  signal(SIGALRM, give_up);
   load(arguments[1]);
   int status = d.cuInit(0);
   if (status) return printf("no CUDA: %d and %d\n", status, d.cuMemAllocAsync(&left, 1, NULL)), 3;
@@ -445,6 +460,8 @@ int main(int count, char **arguments) {
   for (int i = 2; i < count; i++) {
     size_t known = 0;
     while (strcmp(all[known].name, arguments[i])) TRUE(++known < sizeof all / sizeof *all);
+    scenario = all[known].name;
+    alarm(60);
     all[known].run();
   }
   return 0;

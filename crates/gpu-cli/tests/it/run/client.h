@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -68,10 +69,13 @@ static struct { FUNCTIONS(FIELD) } d;
 FUNCTIONS(DECLARE)
 #endif
 
+static const char *scenario = "the start";
+
 static void fail(int line, const char *what, long found) {
-  fprintf(stderr, "line %d: %s: found %ld\n", line, what, found);
+  fprintf(stderr, "%s, line %d: %s: found %ld\n", scenario, line, what, found);
   _exit(1);
 }
+static void give_up(int number) { fail(__LINE__, "it does not end", number); }
 #define IS(value, wanted) \
   do { \
     long found_ = (long)(value); \

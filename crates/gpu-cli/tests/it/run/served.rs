@@ -55,6 +55,9 @@ fn a_limit_gives_cudas_status_and_one_message() {
     let said = stage.run("--limit 64MiB ./client linked limit").err;
     assert!(said.lines().count() == 1 && said.contains("40.00 MiB requested"), "{said}");
 
+    let said = stage.run("./client linked too_much too_much").err;
+    assert!(said.lines().count() == 1 && said.contains("1.00 PiB requested"), "{said}");
+
     let mut unusable = stage.command("./client linked copies");
     let said = succeed(unusable.env("GPURT_MEMORY_LIMIT", "lots")).err;
     assert!(
@@ -160,6 +163,6 @@ fn cuda_programs_hold_with_and_without() {
         });
         opt_in(&stage);
     });
-    // Alone, since it reads the device's free memory.
-    stage.run("./loader proc pools");
+    // Alone, since these read and may take the device's free memory.
+    stage.run("./loader proc too_much pools");
 }
