@@ -25,7 +25,8 @@ struct Hook {
     /// Its name and version for `cuGetProcAddress`.
     known_as: (&'static CStr, c_int),
     default_stream: RawStream,
-    real: &'static Symbol,
+    /// Gives the address of the driver's export, or null.
+    real: fn() -> *mut c_void,
     ours: *mut c_void,
 }
 
@@ -54,7 +55,7 @@ macro_rules! hook {
             unsafe { ours($($argument),*) }
         }
 
-        Hook { known_as: $known_as, default_stream: RawStream::$default, real: &REAL, ours: ours as *mut c_void }
+        Hook { known_as: $known_as, default_stream: RawStream::$default, real: || REAL.address(), ours: ours as *mut c_void }
     }};
 }
 
@@ -192,7 +193,7 @@ impl Hook {
         // SAFETY: the name is terminated, and the rest are results.
         let _ =
             unsafe { real::cuGetProcAddress_v2(name.as_ptr(), &mut found, version, flags, &mut 0) };
-        let exported = self.real.address();
+        let exported = (self.real)();
         !exported.is_null() && [exported, found].contains(&function)
     }
 }

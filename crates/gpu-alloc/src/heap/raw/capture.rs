@@ -5,6 +5,8 @@
 //! event for every device in use. In between, [`claims`](super::claims) keeps the books.
 
 use std::fmt;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use gpu_core::internal::{RelaxedMode, Underway, or_leak};
@@ -15,10 +17,9 @@ use super::claims::{Claims, StreamKey};
 use super::hints::Hints;
 use super::{RawHeap, canonical};
 use crate::Request;
+use crate::heap::depot::Users;
 use crate::heap::lane::AccountId;
 use crate::sync::Mutex;
-use crate::sync::atomic::Ordering::{Acquire, Release};
-use crate::sync::atomic::{AtomicBool, AtomicUsize};
 
 /// What a [`RawHeap`] shares with its captures.
 #[derive(Default)]
@@ -246,7 +247,7 @@ impl RawHeap {
             })
         });
         let (lane, extents) = found.ok_or(Error::WrongAllocator { address })?;
-        let users = crate::heap::depot::Users { unknown: true, ..Default::default() };
+        let users = Users { unknown: true, ..Default::default() };
         depot.add_shared(lane, extents, users, 0);
         Ok(())
     }
