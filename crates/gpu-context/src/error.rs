@@ -4,7 +4,7 @@ use std::fmt;
 
 use gpu_core::internal::no_room_if;
 
-use crate::{CoreError, status};
+use crate::status;
 
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -15,7 +15,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[allow(missing_docs, reason = "the fields are as the messages show them")]
 pub enum Error {
     /// A failure of the layers below, such as a missing library or no memory. An error of a copy
-    /// or a collective is here too, and [`CoreError::downcast_ref`] gives it back.
+    /// or a collective is here too, and [`CoreError::downcast_ref`](crate::CoreError::downcast_ref) gives it back.
     Core(gpu_core::Error),
     /// The thread asked for a handle or the workspace while it already held it.
     Reentered { what: &'static str },
@@ -84,14 +84,14 @@ macro_rules! converts_with {
         #[cfg(feature = $feature)]
         impl From<$other> for Error {
             fn from(error: $other) -> Self {
-                CoreError::from(error).into()
+                gpu_core::Error::from(error).into()
             }
         }
 
         #[cfg(feature = $feature)]
         impl From<Error> for $other {
             fn from(error: Error) -> Self {
-                CoreError::from(error).into()
+                gpu_core::Error::from(error).into()
             }
         }
     };
