@@ -6,8 +6,8 @@ mod diagnosis;
 mod failures;
 mod faults;
 mod features;
-#[cfg(feature = "cudarc")]
 mod foreign_capture;
+#[cfg(feature = "cudarc")]
 mod interop;
 mod job;
 mod late_launch;
