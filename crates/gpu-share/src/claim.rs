@@ -37,6 +37,11 @@ impl Claim {
     pub(crate) fn new(endpoint: &Endpoint) -> Result<Self> {
         let path = endpoint.path();
         if let Some(folder) = path.parent().filter(|_| endpoint.in_own_folder) {
+            // Root can enter any folder.
+            if endpoint.users.iter().any(|&user| user != 0 && user != socket::own_user()) {
+                let why = "other users cannot enter its folder, so give the path of a socket";
+                return Err(Error::BadName { name: path.to_owned(), why });
+            }
             make_private(folder)?;
         }
         let mut lock_path = path.to_owned();
@@ -86,10 +91,7 @@ fn take_lock(path: &Path) -> Result<Option<OwnedFd>> {
         let held = fstat(&lock).map_err(failed())?;
         // It will be removed with the name, so it must not be somebody's data.
         if held.st_size != 0 {
-            return Err(Error::BadName {
-                name: path.to_owned(),
-                why: "another file is in the way",
-            });
+            return Err(Error::in_the_way(path));
         }
         // The last owner may have removed the file between the open and the lock.
         if lstat(path).is_ok_and(|named| named.st_ino == held.st_ino) {
@@ -103,7 +105,7 @@ fn take_lock(path: &Path) -> Result<Option<OwnedFd>> {
 fn remove_stale(path: &Path, address: &SocketAddrUnix) -> Result<()> {
     let Ok(found) = fs::symlink_metadata(path) else { return Ok(()) };
     if !found.file_type().is_socket() {
-        return Err(Error::BadName { name: path.to_owned(), why: "another file is in the way" });
+        return Err(Error::in_the_way(path));
     }
     // Another program's socket has no lock.
     if connect(socket::new()?, address) != Err(Errno::CONNREFUSED) {
@@ -125,6 +127,16 @@ impl Drop for Claim {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_default_folder_is_refused_for_a_user_who_cannot_enter_it() {
+        let root = tempfile::tempdir().unwrap();
+        let mut endpoint = Endpoint::new(root.path().join("folder/name")).unwrap();
+        endpoint.in_own_folder = true;
+        let stranger = endpoint.clone().users([socket::own_user() + 1]);
+        assert!(matches!(stranger.listen(), Err(Error::BadName { .. })));
+        endpoint.users([0]).listen().unwrap();
+    }
 
     #[test]
     fn the_default_folder_must_be_private() {

@@ -1,6 +1,7 @@
 //! A name, whom to trust there, and the caller's side of the greeting.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -75,7 +76,7 @@ impl Endpoint {
     /// The ids of the users that the other process may run as, in place of this process's own.
     ///
     /// Whoever is admitted gets a descriptor that CUDA would let it map for writing. Another user also
-    /// needs a name in a folder that it can enter.
+    /// needs a name in a folder that it can enter, so [`listen`](Self::listen) refuses the default one.
     #[must_use]
     pub fn users(self, users: impl IntoIterator<Item = u32>) -> Self {
         Self { users: users.into_iter().collect(), ..self }
@@ -131,6 +132,11 @@ impl Endpoint {
         })
     }
 
+    /// Whether something other than a socket has the name.
+    fn is_another_file(&self) -> bool {
+        self.path.metadata().is_ok_and(|found| !found.file_type().is_socket())
+    }
+
     fn dial(&self, deadline: Instant) -> Result<OwnedFd> {
         let failed = || Error::io(format!("connect to {:?}", self.path));
         let address = SocketAddrUnix::new(&self.path).map_err(failed())?;
@@ -139,6 +145,9 @@ impl Endpoint {
             let (error, may_pass) = match connect(&socket, &address) {
                 Ok(()) => return Ok(socket),
                 Err(Errno::NOENT) => (Error::NoSuchName { path: self.path.clone() }, self.waits),
+                Err(Errno::CONNREFUSED) if self.is_another_file() => {
+                    (Error::in_the_way(&self.path), false)
+                }
                 Err(Errno::CONNREFUSED) => (Error::Stale { path: self.path.clone() }, self.waits),
                 // The owner's queue is full.
                 Err(Errno::AGAIN | Errno::INTR) => (Error::Silent { waited: self.timeout }, true),

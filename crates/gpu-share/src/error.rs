@@ -1,7 +1,7 @@
 //! The error type.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -98,6 +98,10 @@ impl Error {
     /// For `map_err`. `what` follows the word "cannot".
     pub(crate) fn io<E: Into<io::Error>>(what: impl Into<String>) -> impl FnOnce(E) -> Self {
         |error| Self::Io { what: what.into(), error: Arc::new(error.into()) }
+    }
+
+    pub(crate) fn in_the_way(path: &Path) -> Self {
+        Self::BadName { name: path.to_owned(), why: "another file is in the way" }
     }
 
     pub(crate) fn malformed(what: impl Into<String>) -> Self {

@@ -1,15 +1,16 @@
 //! Whether the other side lives, and which of its sends have arrived.
 //!
 //! A watchdog thread on each side fails the channel when the socket closes (a death), when the other's
-//! heartbeat stands still (a stop), or when a signal that a stream waits for is overdue. It makes no driver
-//! call, and its lock is held over none, so a driver that is blocked behind a wait cannot hold it up.
+//! heartbeat stands still (a stop), when a signal that a stream waits for is overdue, or when one has been
+//! damaged. It makes no driver call, and its lock is held over none, so a driver that is blocked behind a wait
+//! cannot hold it up.
 //!
 //! A failure takes three steps, whose order keeps every answer true:
 //!
 //! 1. It notes which signals have been written. Only those sends ever count as arrived, since a stream
 //!    that is let go may read a block before a late sender has finished it.
-//! 2. It tells the other side that it gave up. Its streams are about to run on wrong bytes and reach their
-//!    own sends, so the other side believes no signal that it had not seen before.
+//! 2. If a stream waits for any other, it tells the other side that it gave up. Its streams are about to run on
+//!    wrong bytes and reach their own sends, so the other side believes no signal that it had not seen before.
 //! 3. It ends every wait.
 
 use std::collections::VecDeque;
@@ -29,6 +30,8 @@ use crate::{Error, Result};
 pub(super) const TICK: Duration = Duration::from_millis(10);
 /// In a signal's high half, it is above every count and leaves the difference positive.
 const RELEASED: u32 = 1 << 30;
+/// How many signals the watchdog checks for damage at each look.
+const CHECKED: usize = SIGNALS / 16;
 const BACKOFF: Backoff = Backoff::sleeping(8, Duration::from_micros(20), Duration::from_millis(1))
     .spinning_until(Duration::from_micros(200));
 
@@ -88,8 +91,9 @@ impl Link {
         (0..SIGNALS).for_each(|signal| self.look_at(&mut state, signal));
         if state.awaited.iter().any(|&(signal, count, _)| state.arrived[signal] < count) {
             self.ours().gave_up.store(1, SeqCst);
-            (0..SIGNALS).for_each(|signal| self.theirs().release(signal).store(RELEASED, SeqCst));
         }
+        let theirs = self.theirs();
+        (0..SIGNALS).for_each(|signal| theirs.release(signal).store(RELEASED, SeqCst));
         socket::hang_up(&self.socket);
         state.failure.insert(error).clone()
     }
@@ -97,6 +101,7 @@ impl Link {
     /// The watchdog. It ends with the channel's failure, or with `stop`, and leaves no stream waiting.
     pub(super) fn watch(&self, stop: &OwnedFd) {
         let (mut last_look, mut heartbeat) = (Instant::now(), (0, Duration::ZERO));
+        let (theirs, mut signals) = (self.theirs(), (0..SIGNALS).cycle());
         let error = loop {
             self.ours().heartbeat.fetch_add(1, SeqCst);
             match socket::readable([self.socket.as_fd(), stop.as_fd()], TICK) {
@@ -107,7 +112,7 @@ impl Link {
             let mut state = lock(&self.state);
             state.clock +=
                 std::mem::replace(&mut last_look, Instant::now()).elapsed().min(4 * TICK);
-            let beat = self.theirs().heartbeat.load(SeqCst);
+            let beat = theirs.heartbeat.load(SeqCst);
             if beat != heartbeat.0 {
                 heartbeat = (beat, state.clock);
             }
@@ -115,6 +120,14 @@ impl Link {
                 && self.has_arrived(&mut state, signal, count).unwrap_or(false)
             {
                 state.awaited.pop_front();
+            }
+            // A stream may not have reached its wait for a send that has arrived, and no deadline covers that.
+            let is_damaged = |&signal: &usize| {
+                theirs.count(signal).load(SeqCst) < state.arrived[signal]
+                    || theirs.release(signal).load(SeqCst) != 0
+            };
+            if let Some(signal) = signals.by_ref().take(CHECKED).find(is_damaged) {
+                break Error::malformed(format!("signal {signal} has been overwritten"));
             }
             // The two watchdogs do not beat in step, so a healthy one may seem to miss a few.
             let silence = state.clock - heartbeat.1;

@@ -71,8 +71,8 @@ impl Listener {
     ///
     /// # Safety
     ///
-    /// The other process must touch only the blocks that it owns, as it does through this crate. No process
-    /// can check that of another, since both can reach all of the memory.
+    /// The other process must touch only the blocks that it owns, and signal only what it has sent, as it does
+    /// through this crate. No process can check that of another, since both can reach all of the memory.
     ///
     /// A sender that has stalled past the timeout may still write its blocks while this side reads them.
     /// So work that is queued on a delivery before its [`Arrival`](crate::Arrival) is complete must do no harm

@@ -97,6 +97,17 @@ fn a_bad_name_is_refused_and_no_file_is_removed() {
     });
 }
 
+/// As when a model's path is given in place of its name.
+#[test]
+fn a_file_or_folder_is_not_taken_for_a_stale_socket() {
+    on_sim(|world| {
+        fs::write(world.endpoint.path(), "data")?;
+        fails!(world.attach(), Error::BadName { .. });
+        fails!(Endpoint::new(&world.folder)?.status(), Error::BadName { .. });
+        Ok(())
+    });
+}
+
 #[test]
 fn each_side_admits_only_its_users() {
     on_sim(|world| {
@@ -227,6 +238,14 @@ fn channel_to_a_mock(
     (channel, client, files.last().unwrap().into())
 }
 
+/// Has that caller post its first send, of `block` and with signal 0.
+fn post(control: &fs::File, block: u32) -> std::io::Result<()> {
+    // In version 1, with two blocks: the byte offsets of the caller's queue and of its count of words.
+    let (queue, posted) = (4 * (32 * 1024 + 16), 4 * 5 * 32);
+    control.write_all_at([0, 1, 0, 0, 1, block].map(u32::to_ne_bytes).as_flattened(), queue)?;
+    control.write_all_at(&6u32.to_ne_bytes(), posted)
+}
+
 #[test]
 fn a_stopped_peer_fails_the_channel() {
     on_sim(|world| {
@@ -239,20 +258,39 @@ fn a_stopped_peer_fails_the_channel() {
 /// Either would give two owners of the same bytes, or a buffer outside the page.
 #[test]
 fn a_peer_cannot_send_a_block_that_is_not_its_own() {
-    // In version 1, with two blocks: the byte offsets of the caller's queue and of its count of words.
-    let (queue, posted) = (4 * (32 * 1024 + 16), 4 * 5 * 32);
     for block in [0, 2, u32::MAX] {
         on_sim(|world| {
             let (channel, _socket, control) = channel_to_a_mock(world, LONG);
             assert!(control.set_len(0).is_err());
-            control
-                .write_all_at([0, 1, 0, 0, 1, block].map(u32::to_ne_bytes).as_flattened(), queue)?;
-            control.write_all_at(&6u32.to_ne_bytes(), posted)?;
+            post(&control, block)?;
             let error = receive(&channel, &world.first).unwrap_err().to_string();
             assert!(
                 error.contains("not the sender's to give") && channel.check().is_err(),
                 "{error}"
             );
+            Ok(())
+        });
+    }
+}
+
+/// The send had arrived when it was received, so no deadline watches its wait.
+#[test]
+fn a_peer_that_damages_a_signal_leaves_no_stream_waiting() {
+    let signal = 4 * (16 + 8) * 1024;
+    for (damage, dies) in [(0, false), (0, true), (1 << 63 | 1, false)] {
+        on_sim(|world| {
+            let (channel, socket, control) = channel_to_a_mock(world, LONG);
+            channel.send(&mut channel.take("kv", 1)?, 0, &world.first)?;
+            world.first.synchronize()?;
+            control.write_all_at(&1u64.to_ne_bytes(), signal)?;
+            post(&control, 0)?;
+            let stall = world.rig.stall(&world.first);
+            assert!(receive(&channel, &world.first)?.arrival.is_complete()?);
+            control.write_all_at(&u64::to_ne_bytes(damage), signal)?;
+            let _socket = Some(socket).filter(|_| !dies);
+            drop(stall);
+            until(|| channel.check().is_err() && world.first.is_idle().unwrap());
+            assert!(dies || matches!(channel.check(), Err(Error::Malformed { .. })));
             Ok(())
         });
     }
