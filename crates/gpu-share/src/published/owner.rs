@@ -3,13 +3,13 @@
 //! One thread polls the listener and the connection of each attached process. It makes no driver call: the
 //! page is exported once, and each caller gets a copy of that descriptor.
 
+use std::collections::VecDeque;
 use std::ops::Deref;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use gpu_core::internal::lock;
+use gpu_core::internal::{ignore_poison, lock};
 use gpu_core::sys::fork;
 
 use super::Tensors;
@@ -42,40 +42,50 @@ pub enum Notice {
 pub struct Published {
     /// First, so that the name is free before the drop waits for work.
     _worker: Worker,
-    attached: Arc<Mutex<Vec<Process>>>,
-    notices: Mutex<Receiver<Notice>>,
+    news: Arc<News>,
     tensors: Tensors,
+}
+
+/// What the thread tells the program.
+#[derive(Debug, Default)]
+struct News {
+    attached: Mutex<Vec<Process>>,
+    notices: Mutex<VecDeque<Notice>>,
+    noted: Condvar,
 }
 
 struct Server {
     listener: Listener,
     manifest: OwnedFd,
     page: OwnedFd,
-    /// The connection of each of `attached`.
+    /// The connection of each attached process, in the order of their list.
     leases: Vec<OwnedFd>,
-    attached: Arc<Mutex<Vec<Process>>>,
-    notices: SyncSender<Notice>,
+    news: Arc<News>,
 }
 
 impl Published {
     pub(super) fn new(tensors: Tensors, listener: Listener) -> Result<Self> {
         let manifest = Manifest::write(&tensors.segment, &tensors.layout)?;
         let (page, leases) = (tensors.segment.export()?, Vec::new());
-        let (attached, (notices, taken)) = (Arc::default(), sync_channel(MOST_NOTICES));
-        let server =
-            Server { listener, manifest, page, leases, attached: Arc::clone(&attached), notices };
+        let news = Arc::<News>::default();
+        let server = Server { listener, manifest, page, leases, news: news.clone() };
         let _worker = Worker::start("gpu-share-owner", |stop| server.serve(&stop))?;
-        Ok(Self { _worker, attached, notices: Mutex::new(taken), tensors })
+        Ok(Self { _worker, news, tensors })
     }
 
     /// The processes that are attached now, oldest first.
     pub fn attached(&self) -> Vec<Process> {
-        if fork::is_child() { Vec::new() } else { lock(&self.attached).clone() }
+        if fork::is_child() { Vec::new() } else { lock(&self.news.attached).clone() }
     }
 
     /// The oldest notice that has not been taken, if there is one within `wait`. Up to 1,024 are kept.
     pub fn next_notice(&self, wait: Duration) -> Option<Notice> {
-        if fork::is_child() { None } else { lock(&self.notices).recv_timeout(wait).ok() }
+        if fork::is_child() {
+            return None;
+        }
+        let News { notices, noted, .. } = &*self.news;
+        let waited = noted.wait_timeout_while(lock(notices), wait, |notices| notices.is_empty());
+        ignore_poison(waited).0.pop_front()
     }
 }
 
@@ -95,7 +105,7 @@ impl Server {
                 Ok(ready) if ready.last() == Some(&true) => break,
                 Ok(ready) => (0..self.leases.len()).rev().filter(|&at| ready[at]).for_each(|at| {
                     self.leases.remove(at);
-                    let process = lock(&self.attached).remove(at);
+                    let process = lock(&self.news.attached).remove(at);
                     self.note(Notice::Left(process));
                 }),
                 Err(_) if socket::has_ended(stop, Duration::ZERO).unwrap_or(true) => break,
@@ -112,7 +122,7 @@ impl Server {
 
     fn answer(&mut self, caller: Caller) -> Result<()> {
         // Held until the list is true, so that whoever hears from the caller finds it there.
-        let mut attached = lock(&self.attached);
+        let mut attached = lock(&self.news.attached);
         match caller.request {
             Request::Attach if attached.len() >= MOST_ATTACHED => {
                 caller.refuse(Answer::Full);
@@ -137,6 +147,10 @@ impl Server {
     }
 
     fn note(&self, notice: Notice) {
-        _ = self.notices.try_send(notice);
+        let mut notices = lock(&self.news.notices);
+        if notices.len() < MOST_NOTICES {
+            notices.push_back(notice);
+            self.news.noted.notify_one();
+        }
     }
 }

@@ -120,6 +120,35 @@ fn a_killed_owner_leaves_the_memory_to_its_last_holder() {
 }
 
 #[test]
+fn a_thread_that_waits_for_a_notice_holds_up_no_other() {
+    on_sim(|world| {
+        let published = world.publish()?;
+        std::thread::scope(|scope| {
+            let waiting = scope.spawn(|| published.next_notice(LONG));
+            (0..20)
+                .for_each(|_| assert!(published.next_notice(Duration::from_millis(1)).is_none()));
+            let _attached = world.attach()?;
+            assert!(matches!(waiting.join().unwrap(), Some(Notice::Attached(_))));
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn another_gpu_can_copy_from_attached_tensors() {
+    Rig::on_sim(two_processes().devices(2), |rig| {
+        let (world, devices) = (World::new(rig), &rig.devices()[2..]);
+        let (_published, attached) = (world.publish()?, unsafe { world.endpoint.attach(devices) }?);
+        for stream in [devices[0].stream()?, devices[1].stream()?] {
+            let mut out = Heap::new(&devices[1])?.zeroed::<f32>(6, &world.second)?;
+            gpu_copy::copy(&attached.view::<f32>("weight")?, &mut out, &stream)?;
+            assert_eq!(to_vec(&out, &world.second)?, WEIGHT);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn devices_are_matched_by_identity() {
     Rig::on_sim(two_processes().devices(2), |rig| {
         let (world, devices) = (World::new(rig), rig.devices());
