@@ -18,7 +18,7 @@ const MOST_BYTES: usize = isize::MAX as usize >> 8;
 /// In all entries together. A channel's queues grow with this.
 const MOST_BLOCKS: usize = 1 << 22;
 
-/// One tensor of a [`Layout`].
+/// One tensor of a [`Layout`]. Its address is a multiple of 512.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     name: String,
@@ -26,7 +26,8 @@ pub struct Entry {
     shape: Vec<usize>,
     bytes: usize,
     blocks: usize,
-    offset: usize,
+    /// Where it starts in the layout's memory.
+    pub(crate) offset: usize,
     /// The number of its first block, when those of the whole layout are counted in order.
     pub(crate) first_block: usize,
 }
@@ -55,11 +56,6 @@ impl Entry {
     /// The number of equal parts in which a channel hands it over.
     pub fn blocks(&self) -> usize {
         self.blocks
-    }
-
-    /// Where it starts in the layout's memory. It is a multiple of 512.
-    pub fn offset(&self) -> usize {
-        self.offset
     }
 
     /// Fails unless its type, shape and size are those of elements of `T`.

@@ -97,7 +97,7 @@ impl Stock {
         let position = self.layout.position_of_block(number);
         let entry = &self.layout.entries()[position];
         let bytes = entry.bytes() / entry.blocks();
-        let offset = entry.offset() + (number - entry.first_block) * bytes;
+        let offset = entry.offset + (number - entry.first_block) * bytes;
         // SAFETY: as the caller promises, and the layout fits in the segment.
         let new = || unsafe { self.segment.buffer(offset, bytes, user) }.map(Box::new);
         let (buffer, layout) = (Some(buffer.map_or_else(new, Ok)?), self.layout.clone());

@@ -86,9 +86,10 @@ impl Channel {
     }
 
     /// Where the tensor called `name` starts in this process, for a kernel that finds blocks by their
-    /// [indices](Block::index). This orders nothing, so declare the use of each such block too.
+    /// [indices](Block::index). This orders nothing and keeps nothing alive. So declare the use of each such
+    /// block too, or receive, launch and send on one stream while the channel lives.
     pub fn address(&self, name: &str) -> Result<Address> {
-        Ok(self.stock.segment.address() + self.layout().entry(name)?.offset() as Address)
+        Ok(self.stock.segment.address() + self.layout().entry(name)?.offset as Address)
     }
 
     /// Gives the channel's failure, if it has had one.
@@ -154,7 +155,7 @@ impl Channel {
     /// Takes the next send, if the other process makes one within `wait`, and has `stream` wait for the
     /// sender's. The host waits only for the other host.
     ///
-    /// After a failure it still gives the sends that had arrived, and then the error.
+    /// After a failure it still gives the sends up to the first that had not arrived, and then the error.
     pub fn receive(&self, stream: &Stream, wait: Duration) -> Result<Option<Delivery>> {
         let start = Instant::now();
         loop {

@@ -14,6 +14,7 @@ pub struct Draft(Tensors);
 
 impl Layout {
     /// Takes memory for these tensors, on a page of their own, and blocks until it has been cleared.
+    /// `GPURT_MEMORY_LIMIT` applies to each layout by itself.
     pub fn allocate(&self, device: &Device) -> Result<Draft> {
         let segment = Segment::create(device, self.bytes())?;
         // SAFETY: the segment is new, idle and large enough.
@@ -25,8 +26,9 @@ impl Draft {
     /// The tensor called `name`, whose type must be `T`, for writing.
     pub fn view_mut<T: Element>(&mut self, name: &str) -> Result<ViewMut<'_, T>> {
         let Tensors { layout, buffers, .. } = &mut self.0;
-        layout.entry(name)?.expect::<T>()?;
-        Ok(buffers[layout.position(name)?].as_view_mut().cast()?)
+        let position = layout.position(name)?;
+        layout.entries()[position].expect::<T>()?;
+        Ok(buffers[position].as_view_mut().cast()?)
     }
 
     /// The bytes of every tensor, for writing at the same time.

@@ -37,7 +37,7 @@ impl Tensors {
         let home = segment.used_on(segment.home());
         // SAFETY: as the caller promises, and entries do not overlap.
         let buffer =
-            |entry: &crate::Entry| unsafe { segment.buffer(entry.offset(), entry.bytes(), &home) };
+            |entry: &crate::Entry| unsafe { segment.buffer(entry.offset, entry.bytes(), &home) };
         let buffers = layout.entries().iter().map(buffer).collect::<Result<_>>()?;
         let _last = AfterCaptures::new(segment.device(), segment.clone());
         Ok(Self { layout, buffers, segment, _last })

@@ -46,8 +46,8 @@ fn a_manifest_never_puts_a_tensor_outside_its_page_or_over_another() {
     damage(&bytes, |bytes| {
         let (manifest, mut end) = (Manifest::decode(bytes)?, 0);
         for entry in manifest.layout.entries() {
-            assert!(entry.offset() >= end && entry.bytes().is_multiple_of(entry.blocks()));
-            end = entry.offset() + entry.bytes();
+            assert!(entry.offset >= end && entry.bytes().is_multiple_of(entry.blocks()));
+            end = entry.offset + entry.bytes();
         }
         assert!(end <= manifest.page_bytes && manifest.encode() == bytes);
         Ok(())
