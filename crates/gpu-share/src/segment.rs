@@ -8,9 +8,9 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use gpu_alloc::Buffer;
-use gpu_core::OutOfMemory;
 use gpu_core::internal::{Reclaim, RelaxedMode, ignore_poison, lock, or_leak};
 use gpu_core::sys::{DriverError, MemoryKind, PageOptions, RawPage, Status};
+use gpu_core::{Limit, OutOfMemory};
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use crate::{Address, CoreError, Device, Error, Result, Stream};
@@ -33,11 +33,14 @@ pub(crate) struct Segment {
 }
 
 impl Segment {
-    /// At least `bytes` of zeros, which this process may write.
+    /// At least `bytes` of zeros, which this process may write. `GPURT_MEMORY_LIMIT` applies to each by itself.
     pub(crate) fn create(device: &Device, bytes: usize) -> Result<Self> {
         let (ordinal, options) = (device.ordinal(), PageOptions::exportable());
         let granule = device.driver()?.page_granularity_with(ordinal, options);
         let bytes = bytes.max(1).next_multiple_of(granule.map_err(explain(device, 0))?.max(1));
+        if let Some(limit) = Limit::from_environment()?.filter(|limit| bytes > limit.bytes) {
+            return Err(no_room(device, bytes, Some(limit)).into());
+        }
         let (home, driver) = (device.stream()?, device.driver()?);
         let is_full = |error: &DriverError| error.status == Status::OUT_OF_MEMORY;
         let create = || driver.page_create_with(ordinal, bytes, options);
@@ -164,16 +167,18 @@ impl Segment {
 /// Gives a refused page its figures, and a missing ability its name.
 fn explain(device: &Device, bytes: usize) -> impl FnOnce(DriverError) -> CoreError {
     move |error| match error.status {
-        Status::OUT_OF_MEMORY => {
-            let mut error = OutOfMemory::new(device.ordinal(), MemoryKind::Device, bytes);
-            error.free = device.memory_info().ok().map(|memory| memory.free);
-            error.into()
-        }
+        Status::OUT_OF_MEMORY => no_room(device, bytes, None),
         Status::NOT_SUPPORTED => {
             CoreError::Unsupported { device: device.ordinal(), feature: "exportable pages" }
         }
         _ => error.into(),
     }
+}
+
+fn no_room(device: &Device, bytes: usize, limit: Option<Limit>) -> CoreError {
+    let mut error = OutOfMemory::new(device.ordinal(), MemoryKind::Device, bytes);
+    (error.free, error.limit) = (device.memory_info().ok().map(|memory| memory.free), limit);
+    error.into()
 }
 
 impl Drop for Segment {

@@ -9,11 +9,14 @@
 #[macro_use]
 mod world;
 
+mod caches;
+mod captures;
 mod channel;
 mod failures;
 mod faults;
 mod kills;
 mod misuse;
+mod process;
 mod publish;
 mod trust;
 mod uses;
