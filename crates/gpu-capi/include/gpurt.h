@@ -302,6 +302,28 @@ typedef struct GpurtSpan {
   bool starts_segment;
 } GpurtSpan;
 
+/**
+ * Addresses that have joined or left the segments of a snapshot.
+ */
+typedef struct GpurtSegmentChange {
+  /**
+   * Where they start.
+   */
+  size_t address;
+  /**
+   * Their length.
+   */
+  size_t size;
+  /**
+   * The stream of their segment.
+   */
+  void *stream;
+  /**
+   * They have joined.
+   */
+  bool gained;
+} GpurtSegmentChange;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -659,6 +681,17 @@ int gpurt_tensor_reset_totals(int device);
 int gpurt_tensor_spans(int device,
                        void (*visit)(void *context, const struct GpurtSpan *span),
                        void *context);
+
+/**
+ * Calls `visit` with `context` and each change to the segments of `gpurt_tensor_spans` since the last call,
+ * the losses first. That takes a walk over the heap. So pass a new block as `block`, or else null: nothing is
+ * reported while that block lies in a segment that has been reported for its stream. Make one call at a time.
+ */
+int gpurt_tensor_segment_changes(int device,
+                                 void *block,
+                                 void (*visit)(void *context,
+                                               const struct GpurtSegmentChange *change),
+                                 void *context);
 
 /**
  * Opens a safetensors file, an index or a folder, and checks every header. It does not start CUDA.

@@ -1,7 +1,9 @@
 //! The tensor functions on the simulator. A pause holds for the whole process, so the tests take turns.
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each call passes live streams and locals")]
 
+use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
+use std::iter::repeat;
 use std::ptr::null_mut;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
@@ -14,7 +16,7 @@ const MIB: usize = 1 << 20;
 const SIZE: usize = size_of::<GpurtTensorStatistics>();
 
 static SIM: LazyLock<Arc<Sim>> = LazyLock::new(|| {
-    let sim = Sim::builder().devices(7).memory(1 << 30).build();
+    let sim = Sim::builder().devices(8).memory(1 << 30).build();
     assert!(use_devices(Device::list(sim.clone(), (0, 0)).unwrap()));
     sim
 });
@@ -40,12 +42,13 @@ fn statistics(device: i32) -> GpurtTensorStatistics {
     statistics
 }
 
+extern "C" fn collect<T: Copy>(list: *mut c_void, item: *const T) {
+    unsafe { (*list.cast::<Vec<T>>()).push(*item) }
+}
+
 fn spans(device: i32) -> Vec<GpurtSpan> {
-    extern "C" fn collect(list: *mut c_void, span: *const GpurtSpan) {
-        unsafe { (*list.cast::<Vec<GpurtSpan>>()).push(*span) }
-    }
-    let mut list = Vec::new();
-    assert_eq!(gpurt_tensor_spans(device, Some(collect), (&raw mut list).cast()), GPURT_OK);
+    let (visit, mut list) = (collect::<GpurtSpan>, Vec::new());
+    assert_eq!(gpurt_tensor_spans(device, Some(visit), (&raw mut list).cast()), GPURT_OK);
     list
 }
 
@@ -106,6 +109,50 @@ fn a_pause_leaves_a_capture_whole_and_its_frees_for_later() {
     assert_eq!((figures.active_bytes[0].current, figures.reserved_bytes[0].current), (0, 0));
 }
 
+fn segment_changes(device: i32, block: *mut c_void) -> Vec<GpurtSegmentChange> {
+    let (visit, mut list) = (collect::<GpurtSegmentChange>, Vec::new());
+    let status = gpurt_tensor_segment_changes(device, block, Some(visit), (&raw mut list).cast());
+    assert_eq!(status, GPURT_OK);
+    list
+}
+
+#[test]
+fn the_changes_keep_each_block_in_a_segment_and_add_up_to_the_spans() {
+    let (_turn, first) = begin(7);
+    let streams = [first, null_mut(), SIM.stream_create(7, 0).unwrap().0 as *mut c_void];
+    // Every size is a multiple of this, so each unit has one stream.
+    const UNIT: usize = 256 << 10;
+    let units = |address: usize, size: usize| (address..address + size).step_by(UNIT);
+    let (mut random, mut known, mut live) = (fastrand::Rng::with_seed(7), HashMap::new(), vec![]);
+    let mut follow = |block| {
+        for change in segment_changes(7, block) {
+            for unit in units(change.address, change.size) {
+                match change.gained {
+                    true => assert_eq!(known.insert(unit, change.stream), None),
+                    false => assert_eq!(known.remove(&unit), Some(change.stream)),
+                }
+            }
+        }
+        known.clone()
+    };
+    for step in 0..300 {
+        let (size, stream) = (UNIT << random.usize(..8), streams[random.usize(..3)]);
+        live.push(allocate(size, 7, stream));
+        let (block, known) = (live[live.len() - 1], follow(live[live.len() - 1]));
+        assert!(units(block as usize, size).all(|unit| known.get(&unit) == Some(&stream)));
+        if live.len() > 12 {
+            free(live.swap_remove(random.usize(..live.len())));
+        }
+        if step % 50 == 49 {
+            assert_eq!(gpurt_tensor_empty_cache(7), GPURT_OK);
+            let of = |span: GpurtSpan| units(span.address, span.size).zip(repeat(span.stream));
+            assert_eq!(follow(null_mut()), spans(7).into_iter().flat_map(of).collect());
+        }
+    }
+    live.into_iter().for_each(free);
+    assert_eq!((gpurt_tensor_empty_cache(7), follow(null_mut()).len()), (GPURT_OK, 0));
+}
+
 #[test]
 fn the_limit_covers_both_allocators_and_can_be_lifted() {
     let (_turn, stream) = begin(3);
@@ -133,6 +180,7 @@ fn bad_arguments_are_refused() {
         gpurt_tensor_set_limit(-1, 0),
         gpurt_tensor_reset_peaks(i32::MAX),
         gpurt_tensor_spans(4, None, null_mut()),
+        gpurt_tensor_segment_changes(4, null_mut(), None, null_mut()),
         unsafe { gpurt_tensor_statistics(4, null_mut(), SIZE) },
         unsafe { gpurt_tensor_report_beside(4, null_mut(), SIZE) },
     ] {

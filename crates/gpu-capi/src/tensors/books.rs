@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use gpu_alloc::{Address, Limit, RawHoldings, RawStream};
 
 use super::figures::Figures;
+use super::segments::Segment;
 use crate::regions::Part;
 
 /// The region that a block is in, or none for the device's heap.
@@ -35,6 +36,8 @@ pub(super) struct DeviceBooks {
     pub(super) adopted: Vec<(InRegion, RawStream)>,
     /// The pairs of an owner and a reader that each heap has been told of.
     pub(super) readers: Vec<(InRegion, RawStream, RawStream)>,
+    /// As they were last reported, in address order.
+    pub(super) segments: Vec<Segment>,
 }
 
 #[derive(Default)]

@@ -6,6 +6,7 @@
 pub(crate) mod blocks;
 mod books;
 mod figures;
+mod segments;
 mod spans;
 
 use std::ffi::{c_int, c_void};
@@ -16,6 +17,7 @@ pub(crate) use self::blocks::blame_fraction;
 use self::books::books;
 pub(crate) use self::books::{fraction_limit, note_regions, recount};
 pub use self::figures::{GpurtCounter, GpurtTensorStatistics};
+pub use self::segments::GpurtSegmentChange;
 pub use self::spans::GpurtSpan;
 use crate::failure::{Failure, guarded, status};
 use crate::heaps::check_number;
@@ -192,6 +194,23 @@ pub extern "C" fn gpurt_tensor_spans(
     status(|| {
         let visit = visit.ok_or(Failure::Null("visit"))?;
         spans::list(device)?.iter().for_each(|span| visit(context, span));
+        Ok(())
+    })
+}
+
+/// Calls `visit` with `context` and each change to the segments of `gpurt_tensor_spans` since the last call,
+/// the losses first. That takes a walk over the heap. So pass a new block as `block`, or else null: nothing is
+/// reported while that block lies in a segment that has been reported for its stream. Make one call at a time.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurt_tensor_segment_changes(
+    device: c_int,
+    block: *mut c_void,
+    visit: Option<extern "C" fn(context: *mut c_void, change: *const GpurtSegmentChange)>,
+    context: *mut c_void,
+) -> c_int {
+    status(|| {
+        let visit = visit.ok_or(Failure::Null("visit"))?;
+        segments::changes(device, block as Address)?.iter().for_each(|each| visit(context, each));
         Ok(())
     })
 }

@@ -33,6 +33,11 @@ pub struct GpurtSpan {
     pub starts_segment: bool,
 }
 
+/// The handle by which PyTorch knows `stream`.
+pub(super) fn handle(stream: RawStream) -> usize {
+    if stream == RawStream::LEGACY { 0 } else { stream.0 }
+}
+
 pub(super) fn list(device: c_int) -> Result<Vec<GpurtSpan>, Failure> {
     refresh(device)?;
     let mut spans = Vec::new();
@@ -47,8 +52,7 @@ pub(super) fn list(device: c_int) -> Result<Vec<GpurtSpan>, Failure> {
         let allocated = state == SpanState::Live && !deferred.contains(&address);
         // Another library in the process may have blocks in the same heap.
         let requested = books.blocks.get(&address).map_or(size, |block| block.requested);
-        let stream = if stream == RawStream::LEGACY { 0 } else { stream.0 } as *mut c_void;
-        let address = address as usize;
+        let (address, stream) = (address as usize, handle(stream) as *mut c_void);
         let continues = |last: &GpurtSpan| {
             (last.address + last.size, last.stream, last.small) == (address, stream, small)
         };

@@ -115,6 +115,7 @@ class Caches : public Pools {
   bool release_heap(DeviceIndex device, cudaStream_t stream) {
     if (may_be_capturing(stream) || (stream && is_capturing(stream))) return false;
     check(gpurt_tensor_empty_cache(device));
+    if (history_.is_watching()) history_.note_release(device);
     return true;
   }
 

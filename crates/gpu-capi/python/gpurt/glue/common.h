@@ -7,6 +7,7 @@
 #include <c10/cuda/CUDAGuard.h>
 
 #include <mutex>
+#include <vector>
 
 #include "gpurt.h"
 
@@ -30,6 +31,12 @@ struct Failure {
 };
 
 inline void check(int status) { TORCH_CHECK(status == GPURT_OK, Failure().message); }
+
+// A visitor for the library's listings, whose context is a vector.
+template <class Item>
+void collect(void* list, const Item* item) {
+  static_cast<std::vector<Item>*>(list)->push_back(*item);
+}
 
 // PyTorch never destroys the default stream, whose id is 0, or those of its pool, whose ids are
 // odd. An external stream's id is its address.

@@ -16,7 +16,8 @@ class History {
   // What torch.compile is compiling on this thread, innermost last.
   static inline thread_local std::vector<std::string> compile_contexts;
 
-  explicit History(CUDAAllocator* native) : native_(native) {}
+  History(CUDAAllocator* native, const std::atomic<int>& devices)
+      : native_(native), devices_(devices) {}
 
   // While this is false, nothing else here need be called for an allocation or a free.
   bool is_watching() const { return watching_.load(std::memory_order_relaxed); }
@@ -32,6 +33,8 @@ class History {
       });
     }
     Lock lock(mutex_);
+    // What changed while nothing was recorded is no part of the history.
+    for (int device = 0; enabled && device < devices_; device++) keep_segments(device);
     enabled_ = enabled;
     most_ = std::max<size_t>(most, 1);
     recorder_ = recorder;
@@ -59,6 +62,7 @@ class History {
     const auto context = gather(RecordContext::STATE);
     Lock lock(mutex_);
     if (context) contexts_[pointer] = context;
+    if (enabled_) keep_segments(block.device, pointer, context);
     publish(entry(TraceEntry::ALLOC, (size_t)pointer, block, context));
   }
 
@@ -70,6 +74,12 @@ class History {
     publish(entry(TraceEntry::FREE_REQUESTED, (size_t)pointer, block, context));
     publish(entry(TraceEntry::FREE_COMPLETED, (size_t)pointer, block, context));
     update_watching();
+  }
+
+  void note_release(DeviceIndex device) {
+    const auto context = gather(RecordContext::ALL);
+    Lock lock(mutex_);
+    if (enabled_) keep_segments(device, nullptr, context);
   }
 
   void note_out_of_memory(DeviceIndex device, size_t size, cudaStream_t stream, size_t free) {
@@ -98,6 +108,7 @@ class History {
   std::vector<TraceEntry> trace(DeviceIndex device) {
     const auto to_nanoseconds = clock_.makeConverter();
     Lock lock(mutex_);
+    if (enabled_) keep_segments(device);
     std::vector<TraceEntry> entries(traces_[device].begin(), traces_[device].end());
     for (auto& each : entries) each.time_.t_ = to_nanoseconds(each.time_.approx_t_) / 1000;
     return entries;
@@ -130,9 +141,23 @@ class History {
     while (trace.size() > most_) trace.pop_front();
   }
 
+  // Trackers are not told, since they would register the memory with NCCL.
+  void keep_segments(DeviceIndex device, void* block = nullptr, const Context& context = nullptr) {
+    std::vector<GpurtSegmentChange> changes;
+    // After a failure, the next call reports these changes too.
+    if (gpurt_tensor_segment_changes(device, block, collect<GpurtSegmentChange>, &changes)) {
+      gpurt_take_last_status();
+    }
+    for (const auto& change : changes) {
+      keep(entry(change.gained ? TraceEntry::SEGMENT_MAP : TraceEntry::SEGMENT_UNMAP,
+                 change.address, {change.size, change.size, change.stream, device}, context));
+    }
+  }
+
   void update_watching() { watching_ = enabled_ || !trackers_.empty() || !contexts_.empty(); }
 
   CUDAAllocator* const native_;
+  const std::atomic<int>& devices_;
   std::atomic<bool> watching_{false};
   std::atomic<CreateContextFn> recorder_{nullptr};
   std::atomic<RecordContext> when_{RecordContext::NEVER};

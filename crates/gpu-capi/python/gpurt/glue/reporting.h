@@ -8,7 +8,7 @@ namespace gpurt {
 
 class Reporting : public Forwarding {
  public:
-  explicit Reporting(CUDAAllocator* native) : Forwarding(native), history_(native) {}
+  explicit Reporting(CUDAAllocator* native) : Forwarding(native), history_(native, device_count_) {}
 
   DeviceStats getDeviceStats(DeviceIndex device) override {
     auto stats = report_native(device);
@@ -132,8 +132,8 @@ class Reporting : public Forwarding {
     for (const auto& observer : observers) observer(device, size, total, free);
   }
 
-  History history_;
   std::atomic<int> device_count_{0};
+  History history_;
 
  private:
   template <class Visit>
@@ -154,10 +154,7 @@ class Reporting : public Forwarding {
     }
     for (int device = 0; pool == kDefaultPool && device < device_count_; device++) {
       std::vector<GpurtSpan> spans;
-      const auto collect = [](void* list, const GpurtSpan* span) {
-        static_cast<std::vector<GpurtSpan>*>(list)->push_back(*span);
-      };
-      check(gpurt_tensor_spans(device, collect, &spans));
+      check(gpurt_tensor_spans(device, collect<GpurtSpan>, &spans));
       for (const auto& span : spans) add_span(info.segments, device, span);
     }
     std::sort(info.segments.begin(), info.segments.end(), [](const auto& left, const auto& right) {
