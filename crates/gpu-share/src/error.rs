@@ -61,7 +61,7 @@ pub enum Error {
     /// The other process lives, but its stream has not reached a send.
     #[error("the other process's stream had not reached its send after {waited:?}")]
     Late { waited: Duration },
-    /// The other process has ended, or has closed its end.
+    /// The other process has ended, has closed its end, or has given up on this one.
     #[error("the other process has gone")]
     PeerGone,
     /// None of the given devices is the GPU that holds the memory.

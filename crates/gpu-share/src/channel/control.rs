@@ -43,7 +43,7 @@ impl Side {
 pub(super) struct Outlet<'a> {
     /// Its watchdog counts here while the process runs.
     pub(super) heartbeat: &'a AtomicU32,
-    /// Set before it ends waits by force. Its streams may send wrong bytes from then on.
+    /// Set before it ends waits by force. Its streams may write any block from then on.
     pub(super) gave_up: &'a AtomicU32,
     /// How many words it has put in the queue, wrapping.
     pub(super) posted: &'a AtomicU32,

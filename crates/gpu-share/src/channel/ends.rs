@@ -92,9 +92,10 @@ impl Channel {
         Ok(self.stock.segment.address() + self.layout().entry(name)?.offset as Address)
     }
 
-    /// Gives the channel's failure, if it has had one.
+    /// Gives the channel's failure, if it has had one. Success also shows that the other process's streams have
+    /// touched no block before the work that a send put ahead of them.
     pub fn check(&self) -> Result<()> {
-        self.link.check()
+        self.link.check_now()
     }
 
     /// How many blocks of the tensor called `name` could be taken now.
@@ -106,7 +107,7 @@ impl Channel {
     /// Takes `count` of this side's free blocks of the tensor called `name`: those that it began with, and
     /// those that it has received and dropped. They hold what was last written to them.
     pub fn take(&self, name: &str, count: usize) -> Result<Vec<Block>> {
-        self.check()?;
+        self.link.check()?;
         self.stock.take(name, count)
     }
 
@@ -117,7 +118,7 @@ impl Channel {
     /// and a block cannot be sent while a graph uses it.
     pub fn send(&self, blocks: &mut Vec<Block>, tag: u64, stream: &Stream) -> Result<()> {
         self.admit(stream, "a send")?;
-        self.check()?;
+        self.link.check()?;
         if blocks.is_empty() {
             return Err(Error::BadSend { why: "there are no blocks" });
         }
@@ -155,14 +156,15 @@ impl Channel {
     /// Takes the next send, if the other process makes one within `wait`, and has `stream` wait for the
     /// sender's. The host waits only for the other host.
     ///
-    /// After a failure it still gives the sends up to the first that had not arrived, and then the error.
+    /// After a failure it still gives the sends up to the first that had not arrived, and then the error. It
+    /// gives none once the other process has given up waiting for this one.
     pub fn receive(&self, stream: &Stream, wait: Duration) -> Result<Option<Delivery>> {
         let start = Instant::now();
         loop {
             self.admit(stream, "a receive")?;
             let user = self.stock.segment.used_on(stream);
             // Asked first, so that a send just before the failure is not missed.
-            let (health, mut received) = (self.check(), lock(&self.received));
+            let (health, mut received) = (self.link.check(), lock(&self.received));
             let next = received.peek(self.link.theirs()).map_err(|error| self.link.fail(error))?;
             if let Some(message) = next {
                 let delivery = self.deliver(&message, &user)?;

@@ -9,8 +9,9 @@
 //!
 //! 1. It notes which signals have been written. Only those sends ever count as arrived, since a stream
 //!    that is let go may read a block before a late sender has finished it.
-//! 2. If a stream waits for any other, it tells the other side that it gave up. Its streams are about to run on
-//!    wrong bytes and reach their own sends, so the other side believes no signal that it had not seen before.
+//! 2. If a stream waits for any other, it tells the other side that it gave up. Its streams are about to run on:
+//!    they will send wrong bytes, and write blocks that the other side's work has yet to read. So from then on
+//!    the other side believes no arrival, not even an earlier one.
 //! 3. It ends every wait.
 
 use std::collections::VecDeque;
@@ -70,6 +71,13 @@ impl Link {
 
     pub(super) fn check(&self) -> Result<()> {
         self.lock()?.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// As [`check`](Self::check), without the moment that the watchdog takes to notice that the other side
+    /// has given up.
+    pub(super) fn check_now(&self) -> Result<()> {
+        self.check()?;
+        if self.peer_gave_up() { Err(Error::PeerGone) } else { Ok(()) }
     }
 
     /// Has the watchdog see to it that a wait for this count ends. It must come before the wait.
@@ -148,18 +156,21 @@ impl Link {
         if state.failure.is_none() {
             self.look_at(state, signal);
         }
+        // In this order: if the flag is still clear, the count was written before any wait was forced.
         match &state.failure {
+            failure if self.peer_gave_up() => Err(failure.clone().unwrap_or(Error::PeerGone)),
             Some(failure) if state.arrived[signal] < count => Err(failure.clone()),
             _ => Ok(state.arrived[signal] >= count),
         }
     }
 
     fn look_at(&self, state: &mut State, signal: usize) {
-        // In this order: if the flag is still clear, the count was written before any wait was forced.
         let count = self.theirs().count(signal).load(SeqCst);
-        if self.theirs().gave_up.load(SeqCst) == 0 {
-            state.arrived[signal] = state.arrived[signal].max(count);
-        }
+        state.arrived[signal] = state.arrived[signal].max(count);
+    }
+
+    fn peer_gave_up(&self) -> bool {
+        self.theirs().gave_up.load(SeqCst) != 0
     }
 
     fn lock(&self) -> Result<MutexGuard<'_, State>> {
@@ -168,11 +179,11 @@ impl Link {
     }
 }
 
-/// Says whether the sender's stream really reached a send.
+/// Says whether work on a delivery has seen the bytes that were sent.
 ///
-/// If the sender dies or stalls first, the receiver's stream is let go, and works on whatever the blocks
-/// held. So ask this before you act on a result. Once the receiver's stream has passed the receive, the
-/// answer is known and neither method blocks for the sender.
+/// If the sender dies or stalls before its send, the receiver's stream is let go, and works on whatever the
+/// blocks held. So ask this after that work has run, and before you act on its result. By then the answer is
+/// known, and neither method blocks for the sender.
 #[derive(Clone)]
 pub struct Arrival {
     link: Arc<Link>,
@@ -181,8 +192,10 @@ pub struct Arrival {
 }
 
 impl Arrival {
-    /// Whether all that the sender queued before the send has run. An error means that it never counts as
-    /// having run. Neither that nor `true` changes afterwards.
+    /// Whether all that the sender queued before the send has run. An error is final.
+    ///
+    /// `true` outlasts the sender's death. It becomes an error only if the other process gives up waiting for
+    /// a send from this one, since its streams may then write blocks that work here has yet to read.
     pub fn is_complete(&self) -> Result<bool> {
         self.link.has_arrived(&mut *self.link.lock()?, self.signal, self.count)
     }

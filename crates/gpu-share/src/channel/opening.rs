@@ -74,9 +74,10 @@ impl Listener {
     /// The other process must touch only the blocks that it owns, and signal only what it has sent, as it does
     /// through this crate. No process can check that of another, since both can reach all of the memory.
     ///
-    /// A sender that has stalled past the timeout may still write its blocks while this side reads them.
-    /// So work that is queued on a delivery before its [`Arrival`](crate::Arrival) is complete must do no harm
-    /// whatever the bytes are. Copies do none, and a kernel that takes addresses or indices from them may.
+    /// When a channel fails, the receiver's work on a block may overlap the sender's. So work on a block must do
+    /// no harm whatever the bytes are, if it is queued before the block's [`Arrival`](crate::Arrival) is complete
+    /// or has not run when the block is sent. Copies do none, and a kernel that takes addresses or indices from
+    /// the block may.
     pub unsafe fn accept(
         &mut self,
         layout: &Layout,

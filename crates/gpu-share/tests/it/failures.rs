@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gpu_alloc::Heap;
 use gpu_share::{Channel, Error};
 
 use crate::world::{BLOCK, LONG, World, fill, on_sim, read, receive, send, until};
@@ -57,6 +58,31 @@ on_both! {
         fails!(returned.arrival.synchronize(), Error::PeerGone);
         drop(stall);
     }
+}
+
+/// The blocks had arrived, but the other side has reused them before our read of them has run.
+#[test]
+fn an_arrival_is_not_believed_once_the_other_side_runs_on_without_us() {
+    on_sim(|world| {
+        let mut out = Heap::new(world.first.device())?.zeroed::<u8>(BLOCK, &world.first)?;
+        let (ours, _theirs, (stall, arrival, mut returned)) = impatient(world, |ours, theirs| {
+            send(ours, 1, 1, &world.first)?;
+            theirs.send(&mut receive(theirs, &world.second)?.blocks, 0, &world.second)?;
+            let mut delivery = receive(ours, &world.first)?;
+            delivery.arrival.synchronize()?;
+            let stall = world.rig.stall(&world.first);
+            gpu_copy::copy(&delivery.blocks[0].bytes()?, &mut out, &world.first).unwrap();
+            ours.send(&mut delivery.blocks, 0, &world.first)?;
+            Ok((stall, delivery.arrival, receive(theirs, &world.second)?))
+        });
+        fill(&mut returned.blocks, 2, &world.second)?;
+        world.second.synchronize()?;
+        drop(stall);
+        assert_eq!(gpu_copy::to_vec(&out, &world.first)?, [2; BLOCK]);
+        fails!(arrival.is_complete(), Error::PeerGone);
+        fails!(ours.check(), Error::PeerGone);
+        Ok(())
+    });
 }
 
 #[test]

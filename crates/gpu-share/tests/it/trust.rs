@@ -255,6 +255,18 @@ fn a_stopped_peer_fails_the_channel() {
     });
 }
 
+/// It says so before it lets its streams go, and hangs up only afterwards.
+#[test]
+fn a_peer_that_has_given_up_is_noticed_before_it_hangs_up() {
+    on_sim(|world| {
+        let (channel, _socket, control) = channel_to_a_mock(world, LONG);
+        channel.check()?;
+        control.write_all_at(&1u32.to_ne_bytes(), 4 * 3 * 32)?;
+        fails!(channel.check(), Error::PeerGone);
+        Ok(())
+    });
+}
+
 /// Either would give two owners of the same bytes, or a buffer outside the page.
 #[test]
 fn a_peer_cannot_send_a_block_that_is_not_its_own() {
