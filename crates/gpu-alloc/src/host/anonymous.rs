@@ -1,14 +1,14 @@
 //! Ordinary host memory on huge pages, which is quick to fill and to register.
 
 use std::sync::Mutex;
-use std::{fs, thread};
+use std::thread;
 
 use gpu_core::Device;
 use gpu_core::internal::lock;
 use gpu_core::sys::Address;
 use memmap2::{Advice, MmapMut};
 
-use super::{Cores, ENOUGH_THREADS};
+use super::{Cores, has_room, useful_threads};
 
 const PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
@@ -27,7 +27,7 @@ impl Anonymous {
     /// `None` if that is too little to gain by, or the system refuses.
     pub(crate) fn touched(bytes: usize, device: &Device) -> Option<Self> {
         // Touching more than there is would get the process killed, where the driver may give an error.
-        if bytes < HUGE_PAGE || bytes > room()? {
+        if bytes < HUGE_PAGE || !has_room(bytes as u64)? {
             return None;
         }
         Self::new(bytes, |used| touch(used, Cores::near(device)))
@@ -56,9 +56,7 @@ impl Anonymous {
 
 /// Linux takes each page from the node of the thread that first writes it.
 fn touch(memory: &mut [u8], near: Option<Cores>) {
-    let anywhere = || thread::available_parallelism().map_or(1, usize::from);
-    let cores = near.as_ref().map_or_else(anywhere, Cores::count);
-    let threads = memory.len().div_ceil(SHARE).min(cores).min(ENOUGH_THREADS);
+    let threads = memory.len().div_ceil(SHARE).min(useful_threads(near.as_ref()));
     let shares = Mutex::new(memory.chunks_mut(SHARE));
     let next = || lock(&shares).next();
     let work = || {
@@ -85,29 +83,9 @@ fn touch(memory: &mut [u8], near: Option<Cores>) {
     work();
 }
 
-/// The least of the host's available memory and its container's limit.
-pub(crate) fn room() -> Option<usize> {
-    let files = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let limits =
-        files.into_iter().filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok());
-    Some(limits.fold(available(&fs::read_to_string("/proc/meminfo").ok()?)?, usize::min))
-}
-
-/// The bytes that can be had without swapping, from the text of `/proc/meminfo`.
-fn available(meminfo: &str) -> Option<usize> {
-    let line = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    line.trim().strip_suffix(" kB")?.parse::<usize>().ok()?.checked_mul(1024)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn available_memory_is_read_in_kibibytes() {
-        let text = "MemFree:  1 kB\nMemAvailable:   24000 kB\nBuffers: 3 kB\n";
-        assert_eq!((available(text), available("MemFree: 1 kB")), (Some(24000 << 10), None));
-    }
 
     #[test]
     fn every_page_is_touched() {

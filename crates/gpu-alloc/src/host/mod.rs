@@ -8,19 +8,21 @@
 mod anonymous;
 mod cores;
 mod memcpy;
+mod room;
 
 #[cfg(target_os = "linux")]
-pub(crate) use anonymous::{Anonymous, room};
+pub(crate) use anonymous::Anonymous;
 pub use cores::Cores;
 pub use memcpy::{StoreKind, memcpy};
+pub(crate) use room::has_room;
 
 /// More threads than this only share the same memory bandwidth.
 pub const ENOUGH_THREADS: usize = 12;
 
-/// Nothing says how much of the host's memory is available.
-#[cfg(not(target_os = "linux"))]
-pub(crate) fn room() -> Option<usize> {
-    None
+/// The most threads that are worth running on the cores `near` a device, or else on any.
+pub(crate) fn useful_threads(near: Option<&Cores>) -> usize {
+    let anywhere = || std::thread::available_parallelism().map_or(1, usize::from);
+    near.map_or_else(anywhere, Cores::count).min(ENOUGH_THREADS)
 }
 
 /// Other systems have none, and take the driver's pinned memory.

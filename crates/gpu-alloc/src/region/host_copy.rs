@@ -16,7 +16,7 @@ use gpu_core::{Device, Error, OutOfMemory, Result};
 
 use super::threads::spawn;
 use crate::allocator::is_exhausted;
-use crate::host::Anonymous;
+use crate::host::{Anonymous, has_room};
 use crate::source::DirectAllocation;
 
 /// The driver pins one piece at a time. Meanwhile the other threads touch theirs.
@@ -118,7 +118,7 @@ impl HostCopy {
         let (device, lacking) = (self.device.clone(), end.saturating_sub(self.end()));
         let no_room = || OutOfMemory::new(device.ordinal(), MemoryKind::Pinned, lacking as usize);
         // Piece by piece, the host would be drained before the lack showed.
-        if lacking > 0 && crate::host::room().is_some_and(|room| (room as u64) < lacking) {
+        if lacking > 0 && has_room(lacking) == Some(false) {
             return Err(no_room().into());
         }
         let claimed = AtomicU64::new(0);

@@ -13,7 +13,7 @@ use gpu_core::{Device, Result, Stream};
 use gpu_event::Event;
 
 use super::threads::spawn;
-use crate::host::{Cores, ENOUGH_THREADS, StoreKind, memcpy};
+use crate::host::{Cores, StoreKind, memcpy, useful_threads};
 use crate::source::DirectAllocation;
 
 /// The size of a slot, and of a huge page.
@@ -86,9 +86,7 @@ impl Staging {
     }
 
     fn slots_for(bytes: u64, near: Option<&Cores>) -> usize {
-        let anywhere = || thread::available_parallelism().map_or(1, usize::from);
-        let cores = near.map_or_else(anywhere, Cores::count).min(ENOUGH_THREADS);
-        (bytes.div_ceil(SHARE) as usize).clamp(1, cores)
+        (bytes.div_ceil(SHARE) as usize).clamp(1, useful_threads(near))
     }
 
     /// Makes `moves` after the work on `stream`, and blocks until they have ended.
