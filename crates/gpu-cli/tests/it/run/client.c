@@ -81,7 +81,7 @@ static void no_context(void) {
   pthread_join(thread, NULL);
 }
 
-/* The driver would take the start of one of the heap's pages for an allocation of its own. */
+/* A second free goes to the driver, which must not take one of the heap's pages for a block of its own. */
 static void second_free(void) {
   Address first = filled(2 * MIB, 1, s), second = filled(2 * MIB, 2, s);
   OK(cuMemFreeAsync(first, s));
@@ -119,10 +119,15 @@ static void pass_through(size_t bytes) {
   OK(cuMemFreeAsync(block, s));
   OK(cuStreamSynchronize(s));
 }
+static uint64_t held_after_trim(size_t keep) {
+  OK(cuMemPoolTrimTo(pool, keep));
+  return figure(RESERVED);
+}
 static void pools(void) {
   size_t before = free_bytes();
   pass_through(256 * MIB);
-  TRUE(free_bytes() + 64 * MIB > before && figure(USED_HIGH) >= 256 * MIB && figure(RESERVED_HIGH) >= 256 * MIB);
+  SOON(free_bytes() + 64 * MIB > before && figure(RESERVED) == 0);
+  TRUE(figure(USED_HIGH) >= 256 * MIB && figure(RESERVED_HIGH) >= 256 * MIB);
   OK(cuMemPoolSetAttribute(pool, USED_HIGH, &(uint64_t){0}));
   OK(cuMemPoolSetAttribute(pool, RESERVED_HIGH, &(uint64_t){0}));
   TRUE(figure(USED_HIGH) < MIB && figure(RESERVED_HIGH) < 256 * MIB);
@@ -134,15 +139,14 @@ static void pools(void) {
   OK(cuMemFree(plain));
 
   OK(cuMemPoolSetAttribute(pool, THRESHOLD, &(uint64_t){UINT64_MAX}));
+  before = free_bytes();
   pass_through(256 * MIB);
   TRUE(free_bytes() + 200 * MIB < before && figure(RESERVED) >= 256 * MIB);
-  OK(cuMemPoolTrimTo(pool, 128 * MIB));
-  TRUE(figure(RESERVED) < 256 * MIB);
-  OK(cuMemPoolTrimTo(pool, 0));
-  IS(figure(RESERVED), 0);
+  SOON(held_after_trim(128 * MIB) < 256 * MIB);
+  SOON(held_after_trim(0) == 0);
   OK(cuMemPoolSetAttribute(pool, THRESHOLD, &(uint64_t){0}));
   pass_through(256 * MIB);
-  IS(figure(RESERVED), 0);
+  SOON(figure(RESERVED) == 0);
 
   Handle own;
   OK(cuMemPoolCreate(&own, (int[22]){1, 0, 1, 0}));
@@ -200,15 +204,6 @@ static Handle capture(Handle stream, Handle branch, int value, Address *result) 
   OK(cuGraphDestroy(graph));
   return executable;
 }
-static void expect_nothing_held(void) {
-  /* CUDA says on a thread of its own that a graph has gone. */
-  for (int tries = 0; tries == 0 || (figure(RESERVED) && tries < 400); tries++) {
-    OK(cuCtxSynchronize());
-    OK(cuMemPoolTrimTo(pool, 0));
-    usleep(5000);
-  }
-  IS(figure(RESERVED), 0);
-}
 static void graphs(void) {
   Handle branch, graph, stream = is_per_thread ? NULL : s;
   OK(cuStreamCreate(&branch, 1));
@@ -233,7 +228,7 @@ static void graphs(void) {
   TRUE(d.cuMemFreeAsync(lost, stream) == 901 || !is_served);
   IS(d.cuMemAllocAsync(&lost, MIB, stream), 901);
   IS(d.cuStreamEndCapture(stream, &graph), 901);
-  expect_nothing_held();
+  SOON(held_after_trim(0) == 0);
 }
 
 /* Each launch allocates the result anew, and the last one's outlives the graph. */
@@ -266,7 +261,7 @@ static void relaunch(void) {
   OK(cuMemFreeAsync(others[0], s));
   OK(cuGraphExecDestroy(graph));
   OK(cuGraphExecDestroy(second));
-  expect_nothing_held();
+  SOON(held_after_trim(0) == 0);
 }
 
 /* CUDA refuses this free. The heap lets the graph keep the block. */
@@ -364,35 +359,21 @@ static void forks(void) {
   for (int i = 0; i < 4; i++) fork() ? expect_child() : _exit(7);
   pthread_join(thread, NULL);
   Address block = filled(MIB, 1, s);
-  fork() ? expect_child() : (alarm(10), exit(7));
+  fork() ? expect_child() : (alarm(5), exit(7));
   expect(block, MIB, 1, s);
   OK(cuMemFreeAsync(block, s));
 }
 
-/* The children may find any of the library's locks held. This is for the stand-in, which fails each
- * call in a child, where NVIDIA's driver goes on with its parent's state and locks. */
-static void calls_in_children(void) {
-  pthread_t thread;
-  Address block = filled(MIB, 1, s), other;
-  pthread_create(&thread, NULL, churn, (void *)60);
-  for (int i = 0; i < 8; i++)
-    fork() ? expect_child() : (alarm(60), exit(d.cuMemAllocAsync(&other, 1, s) && d.cuMemFreeAsync(block, s) ? 7 : 1));
-  pthread_join(thread, NULL);
-  OK(cuMemFreeAsync(block, s));
-}
-
-/* The driver's pool serves what the heap cannot, here because the stand-in makes no more pages. */
-static void no_pages(void) {
-  setenv("STAND_IN_NO_PAGES", "1", 1);
-  Address block = filled(200 * MIB, 1, s);
-  TRUE(figure(USED) < 200 * MIB);
-  OK(cuMemFreeAsync(block, s));
-}
-
-/* Its handler is older than the library's, and so runs after it. */
+/* This handler runs after the library's and before the driver's. A forked child ends in it: the
+ * driver's handlers would work there on files, locks and threads that are the parent's. */
 static Address left;
-static void free_left(void) {
-  if (left) d.cuMemFreeAsync(left, s);
+static pid_t parent;
+static void (*last_words)(void);
+static void leave(int status, void *unused) {
+  (void)unused;
+  if (getpid() != parent) _exit(status);
+  if (left) OK(cuMemFreeAsync(left, s));
+  if (last_words) last_words();
 }
 static void at_exit(void) { left = filled(12345, 1, s); }
 
@@ -423,32 +404,14 @@ static void contexts(void) {
   memory();
 }
 
-static void second_device(void) {
-  Handle first = s;
-  Address block = filled(MIB, 1, first);
-  start(1);
-  memory();
-  order(first, s);
-  OK(cuMemFreeAsync(block, s));
-  OK(cuDeviceGetDefaultMemPool(&pool, 0));
-  IS(figure(USED), 0);
-}
-
-/* The stand-in lacks `cuArrayCreate`, which the library has a hook for. */
-static void unknown_version(void) {
-  void *found;
-  IS(look_up("cuMemFree", &found, 99000, 0, NULL), 0);
-  TRUE(found == (void *)abort);
-  IS(look_up("cuArrayCreate", &found, 12000, 0, NULL), 0);
-  TRUE(!found && !dlsym(dlopen("libcuda.so", RTLD_NOW), "cuArrayCreate_v2"));
-}
+#include "stand_in_only.h"
 
 int main(int count, char **arguments) {
 #define S(name) {#name, name}
   struct { const char *name; void (*run)(void); } all[] = {
       S(memory), S(no_context), S(second_free), S(pointers), S(pools), S(copies), S(graphs), S(relaunch),
-      S(free_in_capture), S(threads), S(beside_capture), S(too_much), S(limit), S(forks), S(calls_in_children),
-      S(no_pages), S(at_exit), S(contexts), S(second_device), S(unknown_version)};
+      S(free_in_capture), S(threads), S(beside_capture), S(too_much), S(limit), S(forks), S(at_exit),
+      S(contexts), STAND_IN_ONLY};
   is_served = getenv("GPURT_RUN_FOLDER") != NULL;
   is_per_thread = !strncmp(arguments[1], "ptsz-", 5);
   signal(SIGALRM, give_up);
@@ -456,13 +419,14 @@ int main(int count, char **arguments) {
   int status = d.cuInit(0);
   if (status) return printf("no CUDA: %d and %d\n", status, d.cuMemAllocAsync(&left, 1, NULL)), 3;
   start(0);
-  atexit(free_left);
+  parent = getpid();
+  on_exit(leave, NULL);
   for (int i = 2; i < count; i++) {
     size_t known = 0;
     while (strcmp(all[known].name, arguments[i])) TRUE(++known < sizeof all / sizeof *all);
-    scenario = all[known].name;
-    alarm(60);
+    enter(all[known].name);
     all[known].run();
   }
+  enter("the exit");
   return 0;
 }

@@ -16,7 +16,6 @@ typedef void *Handle;
 /* Each function's name, the suffix of its export, the version to ask for, and its parameters. */
 #define FUNCTIONS(F) \
   F(cuInit, , 12000, unsigned) \
-  F(cuDeviceGetCount, , 12000, int *) \
   F(cuDevicePrimaryCtxRetain, , 12000, Handle *, int) \
   F(cuDevicePrimaryCtxRelease, _v2, 12000, int) \
   F(cuDevicePrimaryCtxReset, _v2, 12000, int) \
@@ -71,6 +70,11 @@ FUNCTIONS(DECLARE)
 
 static const char *scenario = "the start";
 
+static void enter(const char *step) {
+  dprintf(STDOUT_FILENO, "step: %s\n", scenario = step);
+  alarm(60);
+}
+
 static void fail(int line, const char *what, long found) {
   fprintf(stderr, "%s, line %d: %s: found %ld\n", scenario, line, what, found);
   _exit(1);
@@ -83,6 +87,13 @@ static void give_up(int number) { fail(__LINE__, "it does not end", number); }
   } while (0)
 #define OK(call) IS(d.call, 0)
 #define TRUE(condition) IS(!!(condition), 1)
+/* Memory goes back once the heap has seen an event complete, which takes a while on a GPU that is
+ * shared, and once CUDA has said on a thread of its own that a graph has gone. */
+#define SOON(condition) \
+  for (int tries_ = 0; !(condition); usleep(5000)) { \
+    if (++tries_ == 400) fail(__LINE__, #condition " stays false", 0); \
+    OK(cuCtxSynchronize()); \
+  }
 
 typedef int (*Lookup)(const char *, void **, int, uint64_t, int *);
 static Lookup look_up;

@@ -1,6 +1,7 @@
 //! `gpurt run`, with programs of our own on a stand-in driver or a GPU.
 
 mod process;
+mod scenarios;
 mod served;
 
 use std::fs;
@@ -31,6 +32,7 @@ impl Stage {
     fn new() -> Self {
         let stage = Self::bare();
         fs::write(stage.path("client.h"), include_str!("client.h")).unwrap();
+        fs::write(stage.path("stand_in_only.h"), include_str!("stand_in_only.h")).unwrap();
         stage.compile(
             "client.c",
             include_str!("client.c"),

@@ -1,10 +1,12 @@
 //! What the library does for a program. The scenarios are in `client.c`.
 
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs, thread};
 
 use cudarc::driver::CudaContext;
 
+use super::scenarios::Outcome;
 use super::{Stage, finish, succeed};
 
 const ROUTES: [&str; 6] = [
@@ -125,44 +127,72 @@ fn one_line_opts_in() {
         let sent = vec![7u8; 3 << 20];
         return assert!(stream.clone_dtoh(&stream.clone_htod(&sent).unwrap()).unwrap() == sent);
     }
-    opt_in(&Stage::bare());
+    assert_eq!(opt_in(&Stage::bare()), [""; 0]);
 }
 
-fn opt_in(stage: &Stage) {
-    let mut program = stage.set(Command::new(env::current_exe().unwrap()));
-    program.args(["--exact", "run::served::one_line_opts_in"]);
-    let said = succeed(program.envs([("GPURT_TEST_CHILD", "1"), ("GPURT_RUN_REPORT", "1")])).err;
-    assert!(
-        said.contains("1 allocations, peak live 3.00 MiB") && said.contains("1 copies to the host"),
-        "{said}"
-    );
+/// Gives what failed.
+fn opt_in(stage: &Stage) -> Vec<String> {
+    let make = || {
+        let mut program = stage.set(Command::new(env::current_exe().unwrap()));
+        program.arg("--exact").envs([("GPURT_TEST_CHILD", "1"), ("GPURT_RUN_REPORT", "1")]);
+        program
+    };
+    let wanted = ["1 allocations, peak live 3.00 MiB", "1 copies to the host"];
+    failures(stage, make, "run::served::one_line_opts_in", &wanted)
+}
+
+/// Gives the steps that failed, or else each of `wanted` that was not printed.
+fn failures(
+    stage: &Stage,
+    make: impl Fn() -> Command,
+    scenarios: &str,
+    wanted: &[&str],
+) -> Vec<String> {
+    let deadline = Duration::from_secs(if stage.on_gpu { 12 } else { 60 });
+    let Outcome { mut failures, said } = stage.try_each(make, scenarios, deadline);
+    if failures.is_empty() {
+        let missing = wanted.iter().filter(|&part| !said.contains(part));
+        failures.extend(missing.map(|part| format!("{scenarios}: no `{part}` in:\n{said}")));
+    }
+    failures
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn cuda_programs_hold_with_and_without() {
-    let stage = Stage::on_gpu();
+    programs_hold(&Stage::on_gpu());
+}
+
+#[test]
+fn the_programs_for_a_gpu_hold_on_the_stand_in() {
+    programs_hold(&Stage::new());
+}
+
+fn programs_hold(stage: &Stage) {
+    let served = |words: &str, scenarios: &str| {
+        failures(stage, || stage.command(&format!("--report {words}")), scenarios, &["peak live"])
+    };
     // Those that expect the pool to be empty come before any plain free, which the driver does not count.
     let most = "graphs relaunch memory second_free no_context pointers copies threads free_in_capture beside_capture";
+    let plain = || {
+        let mut client = stage.set(Command::new("./client"));
+        client.arg("linked");
+        client
+    };
     // The driver starts one process at a time, but the rest overlaps.
-    thread::scope(|scope| {
+    let mut failed = thread::scope(|scope| {
         let runs = [
-            format!("./client linked {most} forks at_exit"),
-            format!("./loader ptsz-proc {most}"),
-            "./loader libcuda.so contexts".to_owned(),
-            "--limit 64MiB ./loader ptsz-libcuda.so.1 limit".to_owned(),
+            scope.spawn(|| served("./client linked", &format!("{most} at_exit"))),
+            scope.spawn(|| served("./loader ptsz-proc", most)),
+            scope.spawn(|| served("./loader libcuda.so", "contexts")),
+            scope.spawn(|| served("--limit 64MiB ./loader ptsz-libcuda.so.1", "limit")),
+            scope.spawn(|| opt_in(stage)),
+            // The stand-in has no pool of its own.
+            scope.spawn(|| if stage.on_gpu { failures(stage, plain, most, &[]) } else { vec![] }),
         ];
-        for words in runs {
-            let stage = &stage;
-            scope.spawn(move || {
-                assert!(stage.run(&format!("--report {words}")).err.contains("peak live"))
-            });
-        }
-        scope.spawn(|| {
-            succeed(stage.set(Command::new("./client")).arg("linked").args(most.split(' ')))
-        });
-        opt_in(&stage);
+        runs.map(|run| run.join().unwrap()).concat()
     });
-    // Alone, since these read and may take the device's free memory.
-    stage.run("./loader proc too_much pools");
+    // Alone, since these read the device's free memory, fork, and may take all of that memory.
+    failed.extend(served("./loader proc", "pools forks too_much"));
+    assert!(failed.is_empty(), "{} failed:\n\n{}", failed.len(), failed.join("\n"));
 }
