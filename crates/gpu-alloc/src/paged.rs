@@ -8,6 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use gpu_core::internal::RelaxedMode;
 use gpu_core::sys::Address;
 use gpu_core::{Error, Result, Stream};
 
@@ -94,7 +95,14 @@ impl<K: Kind> PagedRange<K> {
             self.memory.trim_by(self.page_bytes())?;
             page = new()?;
         }
-        page.ok_or_else(|| self.request.out_of_memory(&self.memory, None))
+        let page = page.ok_or_else(|| self.request.out_of_memory(&self.memory, None))?;
+        // A block is ready only in its stream's order. An adaptor may have queued work on this one, or
+        // another thread may have made the page, used it and freed it meanwhile.
+        let _relaxed = RelaxedMode::if_shared(self.stream.device());
+        if !self.stream.is_idle()? {
+            self.stream.quiesce()?;
+        }
+        Ok(page)
     }
 
     /// Maps `page` at place `index`. A failure leaves nothing mapped there.

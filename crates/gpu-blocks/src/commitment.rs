@@ -12,10 +12,10 @@ use gpu_core::Stream;
 use gpu_core::internal::{ignore_poison, lock};
 use rangemap::RangeSet;
 
-use crate::error::scaled;
 use crate::holder::{Admitted, Holder, Identity, Needs, locked};
 use crate::marks::Users;
 use crate::pages::Pages;
+use crate::ranges::{parts_within, scaled};
 use crate::{Error, Result};
 
 pub(crate) struct Commitment<K: Kind> {
@@ -75,8 +75,7 @@ impl<K: Kind> Commitment<K> {
     /// The caller must borrow the buffer exclusively.
     pub(crate) fn strike_off(&self, range: Range<usize>) -> Result<()> {
         let mut state = locked(&self.state)?;
-        let cut = |part: &Range<usize>| part.start.max(range.start)..part.end.min(range.end);
-        let parts = Vec::from_iter(state.committed.overlapping(&range).map(cut));
+        let parts = parts_within(&state.committed, &range);
         if parts.is_empty() {
             return Ok(());
         }
@@ -89,10 +88,16 @@ impl<K: Kind> Commitment<K> {
         Ok(ends.synchronize().inspect_err(restore)?)
     }
 
-    /// Blocks for the work that has been queued.
-    pub(crate) fn synchronize(&self) -> Result<()> {
+    /// Blocks for the work that has been queued, and forgets its streams.
+    ///
+    /// # Safety
+    ///
+    /// No use of the buffer may be declared or replayed meanwhile.
+    pub(crate) unsafe fn finish_uses(&self) -> Result<()> {
         let ends = locked(&self.state)?.users.ends();
-        Ok(ends.synchronize()?)
+        ends.synchronize()?;
+        lock(&self.state).users = Users::default();
+        Ok(())
     }
 }
 

@@ -1,7 +1,6 @@
 //! The error type.
 
 use std::fmt;
-use std::ops::{Bound, Range, RangeBounds};
 
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -115,26 +114,3 @@ impl From<Error> for gpu_copy::Error {
 }
 
 gpu_core::converts_with_core!(Error);
-
-/// The two ends of `range`, which must lie within `len`.
-pub(crate) fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
-    let start = match range.start_bound() {
-        Bound::Included(&start) => start,
-        Bound::Excluded(&start) => start.saturating_add(1),
-        Bound::Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Bound::Included(&last) => last.saturating_add(1),
-        Bound::Excluded(&end) => end,
-        Bound::Unbounded => len,
-    };
-    match start <= end && end <= len {
-        true => Ok(start..end),
-        false => Err(gpu_core::Error::OutOfBounds { start, end, len }.into()),
-    }
-}
-
-/// `range` in units that are `factor` times smaller.
-pub(crate) fn scaled(range: &Range<usize>, factor: usize) -> Range<usize> {
-    range.start * factor..range.end * factor
-}

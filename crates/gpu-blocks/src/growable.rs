@@ -10,9 +10,9 @@ use gpu_alloc::{
 use gpu_core::{Device, Stream};
 
 use crate::commitment::Commitment;
-use crate::error::{scaled, within};
 use crate::holder::{Identity, Source, guard_of};
 use crate::pages::Pages;
+use crate::ranges::{scaled, within};
 use crate::{Error, Mapper, Result};
 
 /// Mapping a page costs the same whatever its size, but memory comes and goes only in whole pages. So by
@@ -99,8 +99,8 @@ impl<T: Pod, K: Kind> GrowableBuffer<T, K> {
     /// Gives the elements in `range` memory. Those that had some keep their values, and the others hold
     /// whatever was there. They can be used at once, on any stream.
     ///
-    /// It does not wait for the GPU, unless the heap must give up other pages to make room. A failure leaves
-    /// the buffer as it was.
+    /// It does not wait for the GPU, unless the heap must give up other pages to make room, or an adaptor
+    /// queues work on the new ones. A failure leaves the buffer as it was.
     pub fn commit(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
         let range = within(range, self.capacity())?;
         if range.is_empty() {

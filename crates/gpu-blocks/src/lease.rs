@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use gpu_alloc::{Access, Buffer, Kind, OnDevice, Pod, View, ViewMut};
 use gpu_core::Stream;
 
-use crate::error::scaled;
 use crate::holder::{Admitted, Holder, Identity, Needs, guard_of, locked};
 use crate::ledger::Ledger;
 use crate::marks::{Marks, Users};
 use crate::places::Run;
+use crate::ranges::scaled;
 use crate::{Error, Result};
 
 /// Some blocks of a [`BlockPool`](crate::BlockPool), which nothing else uses until they are given back.

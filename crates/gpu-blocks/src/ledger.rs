@@ -23,10 +23,10 @@ use gpu_core::Stream;
 use gpu_core::internal::ignore_poison;
 
 use crate::Result;
-use crate::error::scaled;
 use crate::holder::{Admitted, Holder, Identity, Needs, locked};
 use crate::marks::{Marks, Users};
 use crate::places::{FIRST, Places, Run};
+use crate::ranges::{parts_within, scaled};
 
 /// Up to this many versions, none is looked at to see whether its work has run.
 const FEW_VERSIONS: usize = 16;
@@ -81,7 +81,7 @@ impl Ledger {
     /// Takes away the blocks of `range`, and blocks for the work on them. A failure takes none.
     pub(crate) fn release(&self, range: &Range<usize>) -> Result<()> {
         let mut places = locked(&self.places)?;
-        let runs = places.committed_in(range);
+        let runs = parts_within(&places.committed, range);
         let versions = places.versions(&runs)?;
         for run in &runs {
             places.committed.remove(run.clone());

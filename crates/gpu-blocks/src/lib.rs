@@ -43,6 +43,7 @@ mod marks;
 mod pages;
 mod places;
 mod pool;
+mod ranges;
 
 pub use error::{Error, Result};
 pub use gpu_alloc::{

@@ -32,6 +32,11 @@ impl Mark {
     }
 }
 
+fn is_idle(stream: &Stream) -> Result<bool> {
+    let _relaxed = RelaxedMode::if_shared(stream.device());
+    stream.is_idle()
+}
+
 /// At most one point in each of some streams.
 #[derive(Clone, Default)]
 pub(crate) struct Marks(Vec<Arc<Mark>>);
@@ -152,10 +157,10 @@ impl Users {
 
     /// Whether all the queued work has run.
     pub(crate) fn are_idle(&self) -> Result<bool> {
-        let is_idle = |user: &User| match &user.end {
+        let has_run = |user: &User| match &user.end {
             Some(end) => end.are_complete(),
-            None => user.stream.upgrade().is_idle(),
+            None => is_idle(&user.stream.upgrade()),
         };
-        self.0.iter().try_fold(true, |all, user| Ok(all && is_idle(user)?))
+        self.0.iter().try_fold(true, |all, user| Ok(all && has_run(user)?))
     }
 }

@@ -13,8 +13,8 @@ use gpu_alloc::{HeapPage, Kind, MemoryKind, OnDevice, PagedRange, Request};
 use gpu_core::internal::{RelaxedMode, ignore_poison, twice};
 
 use crate::Result;
-use crate::error::{scaled, within};
 use crate::holder::locked;
+use crate::ranges::{scaled, within};
 
 /// Whoever drops it must first order all work on its pages before the end of the range's stream.
 pub(crate) struct Pages<K: Kind> {

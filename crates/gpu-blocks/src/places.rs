@@ -33,12 +33,6 @@ impl Places {
         self.committed.contains(&block) && chunk.is_none_or(|chunk| chunk[block % CHUNK] != TAKEN)
     }
 
-    /// The committed parts of `range`.
-    pub(crate) fn committed_in(&self, range: &Range<usize>) -> Vec<Run> {
-        let cut = |part: &Run| part.start.max(range.start)..part.end.min(range.end);
-        self.committed.overlapping(range).map(cut).filter(|run| !run.is_empty()).collect()
-    }
-
     /// The versions of the blocks in `runs`, in order and each once. It fails unless all are in the pool.
     pub(crate) fn versions(&self, runs: &[Run]) -> Result<Vec<u64>> {
         let (mut versions, mut committed) = (Vec::new(), &(0..0));

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use gpu_alloc::{Access, Address, Buffer, Kind, Memory, OnDevice, Pod};
 use gpu_core::{Device, Stream};
 
-use crate::error::{scaled, within};
 use crate::holder::{Holder, Identity, Source, guard_of};
 use crate::ledger::{Backing, Ledger};
+use crate::ranges::{scaled, within};
 use crate::{Error, GrowableBuffer, Lease, Mapper, Result};
 
 /// Equal blocks in one address range, each of which is in the pool or out on a [`Lease`].
@@ -50,7 +50,8 @@ impl<T: Pod, K: Kind> BlockPool<T, K> {
 
     /// Cuts `buffer` into blocks, which keep its values.
     ///
-    /// It fails, and frees the buffer, unless that makes whole blocks and no graph has used it.
+    /// The buffer must make whole blocks, no graph may have used it, and its region, if it has one, must be
+    /// awake. Any failure frees it.
     pub fn over(buffer: Buffer<T, K>, block_len: usize) -> Result<Self> {
         let stream = buffer.device().stream()?;
         Self::over_on(buffer, block_len, &stream)
@@ -60,13 +61,14 @@ impl<T: Pod, K: Kind> BlockPool<T, K> {
     /// with the blocks that `buffer` has wholly committed, and blocks until the work on those has run.
     pub fn growable(buffer: GrowableBuffer<T, K>, block_len: usize) -> Result<Self> {
         expect_blocks::<T>(buffer.capacity(), block_len)?;
-        buffer.commitment.synchronize()?;
         let (identity, backing) =
             (buffer.commitment.identity().sibling(), buffer.commitment.clone());
         // SAFETY: the commitment keeps the pages, and frees them in its stream's order. The pool owns the
         // buffer and does not show it, and a block is in the pool only while the buffer has it committed.
         let pool =
             unsafe { Self::assemble(&buffer.whole, block_len, identity, Box::new(backing)) }?;
+        // SAFETY: the buffer is owned here, and no graph has used it.
+        unsafe { buffer.commitment.finish_uses() }?;
         for part in buffer.committed()? {
             pool.ledger.commit(part.start.div_ceil(block_len)..part.end / block_len)?;
         }

@@ -69,7 +69,8 @@ unsafe impl Allocator for Sleeper {
 impl Sleeper {
     /// Runs `trim` between sleeps and wakes, and frees what the host copy no longer needs.
     pub(super) fn trimming(&self, trim: impl FnOnce() -> Result<()>) -> Result<()> {
-        let mut state = self.state()?;
+        // A sleep trims once the calls that it waits for have ended, and the caller may be inside one.
+        let Some(mut state) = self.state_unless_draining()? else { return Ok(()) };
         trim()?;
         state.saved.forget_all_but(&self.space.freeze()?.pages());
         if self.gate.is_written()? {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
 use gpu_core::internal::{Backoff, Reclaim, RelaxedMode, lock, not_forked};
@@ -97,8 +97,22 @@ impl Sleeper {
         self.space.device()
     }
 
-    pub(super) fn state(&self) -> Result<MutexGuard<'_, State>> {
+    fn state(&self) -> Result<MutexGuard<'_, State>> {
         not_forked().map(|()| lock(&self.state))
+    }
+
+    /// As [`state`](Self::state), but gives none while a sleep is waiting for permits.
+    pub(super) fn state_unless_draining(&self) -> Result<Option<MutexGuard<'_, State>>> {
+        not_forked()?;
+        let mut polling = BACKOFF.start();
+        loop {
+            match self.state.try_lock() {
+                Ok(state) => return Ok(Some(state)),
+                Err(TryLockError::Poisoned(state)) => return Ok(Some(state.into_inner())),
+                Err(_) if self.gate.is_closed() && self.gate.has_open_uses() => return Ok(None),
+                Err(_) => polling.pause(),
+            }
+        }
     }
 
     pub(super) fn begin_sleep(&self) -> Result<Falling<'_>> {

@@ -247,3 +247,36 @@ fn a_pool_does_not_keep_every_stream_that_has_used_it() {
         Ok(())
     });
 }
+
+#[test]
+fn no_call_spoils_a_foreign_capture_of_another_stream() {
+    Rig::on_sim(Sim::builder(), |rig| {
+        let ([theirs, ours], heap) = (rig.streams(), Heap::new(rig.device())?);
+        for mode in ForeignCapture::MODES {
+            let (mut buffer, mut pool) =
+                (paged(&heap, 2)?, BlockPool::growable(paged(&heap, 1)?, BLOCK)?);
+            pool.commit(..)?;
+            let mut lease = pool.take(&[0])?;
+            lease.view_mut(0)?.fill_bytes(0, &ours)?;
+            let unspoiled = |name: &str, call: &mut dyn FnMut() -> Result<()>| -> Result<()> {
+                let capture = ForeignCapture::begin(&theirs, mode)?;
+                let outcome = call();
+                assert!(matches!(capture.end(), Ok(true)), "{name} in {mode:?}");
+                outcome
+            };
+            unspoiled("commit", &mut || buffer.commit(..PAGE))?;
+            unspoiled("map", &mut || buffer.mapper().map(..))?;
+            buffer.view_mut(..PAGE)?.fill_bytes(0, &ours)?;
+            unspoiled("release", &mut || buffer.release(..))?;
+            unspoiled("is_idle", &mut || lease.is_idle().map(drop))?;
+            unspoiled("hand_off", &mut || lease.hand_off())?;
+            unspoiled("take", &mut || pool.take(&[1]).map(drop))?;
+            drop(lease);
+            unspoiled("shrink", &mut || pool.release(..))?;
+            unspoiled("new", &mut || BlockPool::growable(paged(&heap, 1)?, BLOCK).map(drop))?;
+        }
+        heap.trim()?;
+        assert_eq!(heap.usage()?.held, 0);
+        Ok(())
+    });
+}

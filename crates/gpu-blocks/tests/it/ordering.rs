@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gpu_alloc::{Adaptor, Allocator, Block, Request};
 use gpu_blocks::*;
 use gpu_event::Event;
 use gpu_testkit::on_both;
@@ -13,6 +14,26 @@ fn runs(stream: &Stream) -> Result<()> {
     let mut end = Event::new();
     end.record(stream)?;
     Ok(end.synchronize_timeout(Duration::from_secs(9))?)
+}
+
+/// Fills each new block with ones, behind the work of this stream.
+struct Poison(Stream);
+
+// SAFETY: every block is the upstream's answer to this very request and stream.
+unsafe impl Adaptor for Poison {
+    fn allocate(
+        &self,
+        upstream: &dyn Allocator,
+        request: &Request,
+        stream: &Stream,
+    ) -> Result<Block, CoreError> {
+        let block = upstream.allocate(request, stream)?;
+        stream.wait_for(&self.0)?;
+        let (device, (start, bytes)) = (stream.device(), (block.address(), block.bytes()));
+        // SAFETY: the block is ready in the order of this stream, as it is for the caller afterwards.
+        unsafe { device.driver()?.fill(device.ordinal(), start, !0, bytes, stream.raw()) }?;
+        Ok(block)
+    }
 }
 
 on_both! {
@@ -118,6 +139,28 @@ on_both! {
         decoder.run(&mut pool, &[4, 5, 6], 1)?;
         drop(stall);
         assert_eq!(values(&mut pool.take(&[4, 5, 6])?, &decode)?, [105, 7, 107]);
+    }
+
+    fn a_shrink_does_not_wait_for_the_streams_that_filled_the_buffer(rig) {
+        let ([loader], heap) = (rig.streams(), Heap::new(rig.device())?);
+        let mut buffer = paged(&heap, 1)?;
+        buffer.commit(..)?;
+        buffer.view_mut(..)?.fill_bytes(0, &loader)?;
+        let mut pool = BlockPool::growable(buffer, BLOCK)?;
+        let _stall = rig.stall(&loader);
+        // The page stays, since an unmap may wait for the device.
+        pool.release(1..)?;
+        assert!(!loader.is_idle()?);
+    }
+
+    fn a_new_page_follows_what_an_adaptor_has_queued_on_it(rig) {
+        let [stream, slow] = rig.streams();
+        let mut buffer = paged(&Heap::new(rig.device())?.adapt(Poison(slow.clone())), 1)?;
+        rig.delay(&slow);
+        buffer.commit(..)?;
+        buffer.view_mut(..)?.fill_bytes(0, &stream)?;
+        slow.synchronize()?;
+        assert_eq!(the_value(&gpu_copy::to_vec(&buffer.view(..)?, &stream)?), 0);
     }
 
     fn a_shrink_waits_for_replays_and_for_leases_that_have_ended(rig) {

@@ -161,3 +161,30 @@ fn work_that_was_declared_before_a_sleep_is_waited_for_and_kept() {
         Ok(())
     });
 }
+
+#[test]
+fn a_trim_inside_a_call_that_a_sleep_waits_for_lets_both_end() {
+    Rig::on_sim(Sim::builder(), |rig| {
+        let (region, [stream]) = (Region::new(rig.device(), "model")?, rig.streams());
+        let buffer = filled(&region, MIB, 1, &stream)?;
+        // An allocation that makes room, as `retry_with` or a growable buffer does, is such a call.
+        let attempt = |_| {
+            let access = buffer.read_on(&stream).unwrap();
+            thread::scope(|scope| {
+                let sleep = scope.spawn(|| region.sleep(Contents::Keep));
+                while !region.is_asleep() && !sleep.is_finished() {
+                    thread::yield_now();
+                }
+                region.trim().unwrap();
+                drop(access);
+                sleep.join().unwrap().is_ok()
+            })
+        };
+        // One may fail because this thread was kept from its core.
+        assert!((0..3).any(attempt));
+        assert_eq!(region.usage()?.held, 0);
+        region.wake()?;
+        assert!(holds(&buffer, 1, &stream)?);
+        Ok(())
+    });
+}
