@@ -31,7 +31,7 @@ pub(crate) struct Options {
     /// The GPU to hold it on
     #[arg(long, value_name = "N", default_value_t = 0)]
     device: u32,
-    /// Trust the user with this id too, to attach or to be the holder
+    /// Trust the user with this id too, to attach or to be the holder. The name must be a socket's path
     #[arg(long, value_name = "UID")]
     allow_user: Vec<u32>,
     /// Only say what is held under this name, and who is attached
@@ -76,13 +76,15 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
-/// A folder's name, or a file's without its extension.
+/// A folder's name, or a file's without its extension. An index has the name of the file that it stands for.
 fn default_name(model: &Path) -> Result<PathBuf> {
     // Only a path such as `.` is resolved: in Hugging Face's cache, a link leads to a hash.
     let model =
         if model.file_name().is_some() { model.to_owned() } else { model.canonicalize()? };
     let name = if model.is_dir() { model.file_name() } else { model.file_stem() };
-    Ok(name.context("the model's path has no name: give --name")?.into())
+    let name = name.context("the model's path has no name: give --name")?;
+    let of_index = name.to_str().and_then(|name| name.strip_suffix(".safetensors.index"));
+    Ok(of_index.map_or(name, AsRef::as_ref).into())
 }
 
 fn load(checkpoint: &Checkpoint, listener: Listener, device: &Device) -> Result<Published> {
@@ -130,6 +132,7 @@ mod tests {
         saver.add("weight", Dtype::F32, &[2, 2], &weight)?.add("mask", Dtype::BOOL, &[3], &mask)?;
         saver.save_from_host(&file)?;
         assert_eq!(default_name(&file)?, Path::new("tiny.v2"));
+        assert_eq!(default_name("a/tiny.safetensors.index.json".as_ref())?, Path::new("tiny"));
         assert_eq!(Some(default_name(folder.path())?.as_os_str()), folder.path().file_name());
 
         let endpoint = Endpoint::new(folder.path().join("name"))?;

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpu_core::internal::{RelaxedMode, or_leak};
+use gpu_core::internal::{RelaxedMode, not_forked, or_leak};
 
 use super::Channel;
 use super::block::Stock;
@@ -84,6 +84,8 @@ impl Listener {
         device: &Device,
         wait: Duration,
     ) -> Result<Option<Channel>> {
+        // A child would take a caller from its parent, and could not serve it.
+        not_forked()?;
         let start = Instant::now();
         loop {
             self.poll([], wait.saturating_sub(start.elapsed()))?;

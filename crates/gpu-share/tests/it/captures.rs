@@ -39,6 +39,27 @@ fn any_end_can_be_dropped_during_a_foreign_capture() {
     }
 }
 
+/// A channel looks at the streams that it has seen, to forget those that are idle.
+#[test]
+fn sends_on_new_streams_spoil_no_foreign_capture_of_an_old_one() {
+    for mode in ForeignCapture::MODES {
+        on_sim(|world| {
+            let (ours, theirs) = world.channel()?;
+            let streams: [_; 12] = world.rig.streams();
+            let bounce = |stream| -> gpu_share::Result<()> {
+                ours.send(&mut ours.take("whole", 1)?, 0, stream)?;
+                theirs.send(&mut receive(&theirs, &world.second)?.blocks, 0, &world.second)?;
+                receive(&ours, stream).map(drop)
+            };
+            [&world.first, &streams[0]].into_iter().try_for_each(bounce)?;
+            let capture = ForeignCapture::begin(&world.first, mode)?;
+            streams.iter().try_for_each(bounce)?;
+            assert!(capture.end()?);
+            Ok(())
+        });
+    }
+}
+
 #[test]
 fn any_end_can_be_made_and_dropped_during_our_own_capture() {
     on_sim(|world| {

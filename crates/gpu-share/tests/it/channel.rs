@@ -63,6 +63,7 @@ on_both! {
         assert_eq!(gpu_copy::to_vec(&blocks[0].view::<f32>()?, &world.second)?, WEIGHT);
         fails!(blocks[0].view::<u8>(), Error::WrongType { .. });
         assert_eq!(blocks[2].bytes()?.address(), theirs.address("kv")? + BLOCK as u64);
+        assert_eq!(theirs.peer().id, std::process::id());
         assert!(theirs.receive(&world.second, Duration::ZERO)?.is_none());
     }
 

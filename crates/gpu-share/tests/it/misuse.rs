@@ -1,9 +1,10 @@
 //! Attempts from safe code to write what another process owns or reads, or to use memory that has gone.
 
 use std::mem;
+use std::time::Duration;
 
 use gpu_core::GraphError;
-use gpu_share::{CoreError, Error, Layout};
+use gpu_share::{CoreError, Endpoint, Error, Layout};
 use gpu_testkit::ForeignCapture;
 
 use crate::world::{BLOCK, LONG, fill, read, receive, send};
@@ -126,10 +127,14 @@ fn a_stream_of_another_device_is_refused() {
 fn a_forked_child_takes_nothing_from_its_parent() {
     crate::world::on_sim(|world| {
         let ((ours, theirs), published) = (world.channel()?, world.publish()?);
+        let mut listener = Endpoint::new(world.folder.path().join("other"))?.listen()?;
         let child = unsafe { libc::fork() };
         if child == 0 {
-            let refused = matches!(ours.take("kv", 1), Err(Error::Core(CoreError::Forked)));
-            drop((ours, theirs, published));
+            let accepted = unsafe { listener.accept(ours.layout(), ours.device(), Duration::ZERO) };
+            let errors = [ours.take("kv", 1).err(), ours.check().err(), accepted.err()];
+            let refused =
+                errors.iter().all(|it| matches!(it, Some(Error::Core(CoreError::Forked))));
+            drop((ours, theirs, published, listener));
             unsafe { libc::_exit(i32::from(!refused)) };
         }
         let mut status = -1;
