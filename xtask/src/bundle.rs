@@ -12,7 +12,8 @@
 //! scripts = ["tests/torch.sh"]     # to scripts/; each is one test, and exit code 77 skips it
 //! ```
 //!
-//! Tests and scripts find the folder in `GPURT_BUNDLE`, and its `bin/` on the path.
+//! Tests and scripts find the folder in `GPURT_BUNDLE`, its `bin/` on the path, and the unpacked test programs
+//! in `GPURT_TEST_PROGRAMS`.
 
 use std::fs;
 use std::path::{Path, PathBuf};

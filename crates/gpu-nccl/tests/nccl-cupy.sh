@@ -15,7 +15,7 @@ done
 # NCCL refuses ranks of different versions, and CuPy prefers pip's to the system's.
 GPURT_NCCL_LIBRARY=$(cat "$GPURT_TEST_FOLDER/library")
 export GPURT_NCCL_LIBRARY
-NCCL_HOSTID=rust "$GPURT_BUNDLE/tests/gpu-nccl.it" --ignored --exact launched::beside_cupy || status=1
+NCCL_HOSTID=rust "$GPURT_TEST_PROGRAMS/gpu-nccl.it" --ignored --exact launched::beside_cupy || status=1
 [ $status = 0 ] || kill $python
 wait $python
 exit $status

@@ -18,7 +18,7 @@ under_torchrun() {
 }
 under_torchrun all_reduce >"$logs/torchrun" 2>&1 &
 jobs=$!
-under_torchrun "$GPURT_BUNDLE/tests/gpu-nccl.it" --ignored --exact launched::regrouping >"$logs/regroup" 2>&1 &
+under_torchrun "$GPURT_TEST_PROGRAMS/gpu-nccl.it" --ignored --exact launched::regrouping >"$logs/regroup" 2>&1 &
 jobs="$jobs $!"
 OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_oob_tcp_if_include=lo \
   timeout 90 mpirun --oversubscribe -n 3 sh -c "$own_host" all_reduce >"$logs/mpirun" 2>&1 &

@@ -79,6 +79,18 @@ fn it_runs_the_gpu_tests_and_lists_what_it_skipped() {
 }
 
 #[test]
+fn a_script_can_run_a_compressed_program_that_the_filter_leaves_out() {
+    let bundle = Bundle::new(1)
+        .program("a.it", "x::cuda")
+        .script("scripts/launches", r#""$GPURT_TEST_PROGRAMS/a.it" launched"#);
+    assert!(
+        Command::new("gzip").arg(bundle.0.path().join("tests/a.it")).status().unwrap().success()
+    );
+    let text = bundle.expect(&["scripts/"], true, "1 passed, 0 failed, 0 skipped");
+    assert!(text.contains("test launched ... ok"), "{text}");
+}
+
+#[test]
 fn it_goes_on_after_a_failure_a_crash_and_a_hang() {
     let text = Bundle::new(1)
         .program("a.it", "fails::cuda x::cuda")
