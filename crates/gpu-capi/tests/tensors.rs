@@ -16,7 +16,7 @@ const MIB: usize = 1 << 20;
 const SIZE: usize = size_of::<GpurtTensorStatistics>();
 
 static SIM: LazyLock<Arc<Sim>> = LazyLock::new(|| {
-    let sim = Sim::builder().devices(8).memory(1 << 30).build();
+    let sim = Sim::builder().devices(9).memory(1 << 30).build();
     assert!(use_devices(Device::list(sim.clone(), (0, 0)).unwrap()));
     sim
 });
@@ -284,4 +284,16 @@ fn a_limit_covers_the_heap_and_the_regions_that_are_awake() {
     let wrong =
         [sleep(c"first", 3), sleep(c"frist", 0), unsafe { gpurt_region_wake(std::ptr::null()) }];
     assert_eq!(wrong, [GPURT_INVALID_ARGUMENT; 3]);
+}
+
+#[test]
+fn a_limit_is_not_rounded_up_to_a_page() {
+    let (_turn, stream) = begin(8);
+    let kept = allocate(4096, 8, stream);
+    assert_eq!(gpurt_tensor_set_limit(8, 101 * MIB), GPURT_OK);
+    assert!(allocate(101 * MIB, 8, stream).is_null());
+    assert_eq!(gpurt_take_last_status(), GPURT_OUT_OF_MEMORY);
+    free(allocate(98 * MIB, 8, stream));
+    assert_eq!(statistics(8).reserved_bytes[0].peak, 100 << 20);
+    free(kept);
 }

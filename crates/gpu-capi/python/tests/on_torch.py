@@ -167,10 +167,8 @@ class Reports(gpu_case.Case):
         del blocks
         torch.cuda.empty_cache()
         snapshot = torch.cuda.memory._snapshot()
-        *history, last = snapshot["device_traces"][0]
-        self.assertEqual(
-            (history[-1]["action"], last["action"]), ("segment_unmap", "snapshot")
-        )
+        history = snapshot["device_traces"][0]
+        self.assertEqual(history[-1]["action"], "segment_unmap")
         self.assertIn("empty_cache", [frame["name"] for frame in history[-1]["frames"]])
         held = [
             (it["address"], it["address"] + it["total_size"], 1)

@@ -10,6 +10,9 @@ use super::figures::Figures;
 use super::segments::Segment;
 use crate::regions::Part;
 
+/// The least that a heap grows by.
+const PAGE: usize = 2 << 20;
+
 /// The region that a block is in, or none for the device's heap.
 pub(super) type InRegion = Option<&'static Part>;
 
@@ -55,9 +58,11 @@ pub(super) fn books() -> MutexGuard<'static, Books> {
 }
 
 impl DeviceBooks {
-    /// What the limit leaves to the heap and the regions together.
+    /// What the limit leaves to the heap and the regions together. It is rounded down, since a heap rounds
+    /// its limit up and PyTorch never passes its own.
     pub(super) fn room(&self) -> Option<usize> {
-        self.limit.map(|limit| limit.saturating_sub(self.figures.reserved_beside()))
+        let left = self.limit?.saturating_sub(self.figures.reserved_beside());
+        Some(left - left % PAGE)
     }
 }
 

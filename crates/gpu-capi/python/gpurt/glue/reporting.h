@@ -40,11 +40,11 @@ class Reporting : public Forwarding {
 
 #ifdef HAS_include_traces
   SnapshotInfo snapshot(MempoolId_t pool, bool include_traces) override {
-    return with_heap(native_->snapshot(pool, include_traces), pool, include_traces);
+    return with_heap([&] { return native_->snapshot(pool, include_traces); }, pool, include_traces);
   }
 #else
   SnapshotInfo snapshot(MempoolId_t pool) override {
-    return with_heap(native_->snapshot(pool), pool, true);
+    return with_heap([&] { return native_->snapshot(pool); }, pool, true);
   }
 #endif
 
@@ -148,10 +148,15 @@ class Reporting : public Forwarding {
     }
   }
 
-  SnapshotInfo with_heap(SnapshotInfo info, MempoolId_t pool, bool include_traces) {
-    for (size_t device = 0; include_traces && device < info.device_traces.size(); device++) {
-      info.device_traces[device] = history_.trace(device);
+  template <class Take>
+  SnapshotInfo with_heap(Take native_snapshot, MempoolId_t pool, bool include_traces) {
+    // These come first, as in PyTorch: a snapshot's own entry shows only in later ones.
+    std::vector<std::vector<TraceEntry>> traces;
+    for (int device = 0; include_traces && device < device_count_; device++) {
+      traces.push_back(history_.trace(device));
     }
+    SnapshotInfo info = native_snapshot();
+    if (include_traces) info.device_traces = std::move(traces);
     for (int device = 0; pool == kDefaultPool && device < device_count_; device++) {
       std::vector<GpurtSpan> spans;
       check(gpurt_tensor_spans(device, collect<GpurtSpan>, &spans));
