@@ -79,6 +79,10 @@ impl HostCopy {
         self.pieces.iter().map(Piece::len).sum()
     }
 
+    pub(super) fn has_pinned(&self) -> bool {
+        self.pieces.iter().any(|piece| matches!(piece.memory, PieceMemory::Pinned(_)))
+    }
+
     /// The offset after the last piece.
     pub(super) fn end(&self) -> u64 {
         self.pieces.last().map_or(0, |piece| piece.offsets.end)

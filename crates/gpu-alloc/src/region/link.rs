@@ -62,7 +62,7 @@ impl Link {
         let staging = match self.staging.take() {
             None => new()?,
             Some(old) if direction == Direction::ToDevice || old.is_enough_for(bytes) => old,
-            // Fewer slots are only slower.
+            // Fewer threads are only slower.
             Some(old) => new().unwrap_or(old),
         };
         let staging = self.staging.insert(staging);

@@ -2,7 +2,8 @@
 //!
 //! Both ways go by batches of pages, with a few in flight. A sleep releases each batch once it has been
 //! copied, and a wake maps the next while the last is being filled. So the link stays busy, and a waking
-//! region can have the memory of one that is still falling asleep.
+//! region can have the memory of one that is still falling asleep. A staged copy cannot overlap the mapping,
+//! and its threads start and end with each batch. So a staged wake with no sleep to wait for is one batch.
 //!
 //! At every moment the contents of a page are in one known place: on the host if it is `away`, and
 //! otherwise on the device. That is why a failure in either direction loses nothing.
@@ -96,7 +97,7 @@ impl Saved {
         };
         let result = host.grow_during(growth, |host| {
             let mut in_flight = VecDeque::new();
-            for batch in batches(pages) {
+            for batch in batches(pages, step(bytes(pages))) {
                 let planned =
                     batch.iter().filter_map(|page| Some((page, plan.get(&serial(page))?)));
                 let end =
@@ -117,19 +118,21 @@ impl Saved {
         result.and(link.stream.quiesce())
     }
 
-    /// Gives the pages that are away new memory and their contents, or else zeros. `before_batch` is told
-    /// the bytes of each batch, and may wait for room. After a failure the same pages are away.
+    /// Gives the pages that are away new memory and their contents, or else zeros. Unless there is room for
+    /// all, `await_room` is told the bytes of each batch. After a failure the same pages are away.
     pub(super) fn restore(
         &mut self,
         space: &Frozen<'_>,
         pages: Vec<MappedPage>,
-        before_batch: impl Fn(u64) -> Result<()>,
+        await_room: Option<impl Fn(u64) -> Result<()>>,
     ) -> Result<()> {
         let pages: Vec<_> =
             pages.into_iter().filter(|it| self.away.contains(&serial(it))).collect();
         let mut in_flight = VecDeque::<Event>::new();
-        let result = batches(&pages).try_for_each(|batch| {
-            before_batch(bytes(batch))?;
+        let is_whole = await_room.is_none() && !self.host.has_pinned();
+        let step = if is_whole { u64::MAX } else { step(bytes(&pages)) };
+        let result = batches(&pages, step).try_for_each(|batch| {
+            await_room.iter().try_for_each(|wait| wait(bytes(batch)))?;
             // Mapping can be held up by copies that are queued, so it comes before those of its batch.
             batch.iter().try_for_each(|page| space.restore(page))?;
             if in_flight.len() >= IN_FLIGHT {
@@ -208,8 +211,7 @@ fn step(total: u64) -> u64 {
     (total / 32).clamp(STEP.0, STEP.1).next_multiple_of(2 << 20)
 }
 
-fn batches(mut pages: &[MappedPage]) -> impl Iterator<Item = &[MappedPage]> {
-    let step = step(bytes(pages));
+fn batches(mut pages: &[MappedPage], step: u64) -> impl Iterator<Item = &[MappedPage]> {
     std::iter::from_fn(move || {
         let mut size = 0;
         let is_last = |page: &MappedPage| {

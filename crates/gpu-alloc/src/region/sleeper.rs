@@ -187,11 +187,13 @@ impl Sleeper {
         let mut space = self.space.freeze()?;
         saved.forget_all_but(&space.pages());
         if saved.has_pages_away() {
+            let may_wait = self.is_another_falling();
             // Finding out page by page would be slow, and would leave other users with nothing meanwhile.
-            if !self.is_another_falling() && self.free()?.is_some_and(|free| free < lacking) {
+            if !may_wait && self.free()?.is_some_and(|free| free < lacking) {
                 return Err(self.no_room(lacking));
             }
-            match saved.restore(&space, space.pages(), |bytes| self.await_room(bytes)) {
+            let await_room = may_wait.then_some(|bytes| self.await_room(bytes));
+            match saved.restore(&space, space.pages(), await_room) {
                 Err(error) if is_refusal(&error) => return Err(self.no_room(lacking)),
                 restored => restored?,
             }

@@ -1,8 +1,8 @@
 //! Copies between the device and a host copy that is not pinned.
 //!
 //! Pinning memory for one trip costs more than the trip, and so does unpinning it. Both also hold up other
-//! threads' launches. So such a copy goes through a few small pinned slots. Each has a thread, which moves one
-//! chunk at a time and blocks for the device's part of it. Meanwhile the other threads keep the link busy.
+//! threads' launches. So such a copy goes through a few small pinned slots. Each thread has two, so that the
+//! host's part of one chunk overlaps the device's part of another.
 
 use std::sync::Mutex;
 use std::thread;
@@ -39,7 +39,7 @@ pub(super) enum Direction {
 pub(super) struct Staging {
     device: Device,
     memory: Option<DirectAllocation>,
-    slots: usize,
+    threads: usize,
     near: Option<Cores>,
 }
 
@@ -76,16 +76,16 @@ impl Staging {
     /// Enough for moving `bytes`.
     pub(super) fn new(device: &Device, bytes: u64) -> Result<Self> {
         let near = Cores::near(device);
-        let slots = Self::slots_for(bytes, near.as_ref());
-        let memory = Some(DirectAllocation::new(device, MemoryKind::Pinned, slots * CHUNK)?);
-        Ok(Self { device: device.clone(), memory, slots, near })
+        let threads = Self::threads_for(bytes, near.as_ref());
+        let memory = Some(DirectAllocation::new(device, MemoryKind::Pinned, 2 * threads * CHUNK)?);
+        Ok(Self { device: device.clone(), memory, threads, near })
     }
 
     pub(super) fn is_enough_for(&self, bytes: u64) -> bool {
-        self.slots >= Self::slots_for(bytes, self.near.as_ref())
+        self.threads >= Self::threads_for(bytes, self.near.as_ref())
     }
 
-    fn slots_for(bytes: u64, near: Option<&Cores>) -> usize {
+    fn threads_for(bytes: u64, near: Option<&Cores>) -> usize {
         (bytes.div_ceil(SHARE) as usize).clamp(1, useful_threads(near))
     }
 
@@ -105,24 +105,23 @@ impl Staging {
             return Ok(());
         };
         let chunks = Vec::from_iter(moves.iter().flat_map(|one| one.chunks()));
-        let threads = self.slots.min(chunks.len());
+        let threads = self.threads.min(chunks.len());
         let (chunks, outcome) = (Mutex::new(chunks.into_iter()), Mutex::new(Ok(())));
-        let work = |slot: usize| {
-            let (slot, mut event) = (first + (slot * CHUNK) as Address, Event::new());
-            let mut wanted = std::iter::from_fn(|| lock(&chunks).next());
-            // SAFETY: the chunk and the slot are this thread's alone, and it stops at a failure.
-            let pass = |chunk| unsafe { pass(chunk, slot, direction, stream, &mut event) };
-            if let Err(error) = wanted.try_for_each(pass) {
+        let work = |thread: usize| {
+            let slots = [0, 1].map(|slot| first + ((2 * thread + slot) * CHUNK) as Address);
+            let wanted = std::iter::from_fn(|| lock(&chunks).next());
+            // SAFETY: the chunks and the slots are this thread's alone.
+            if let Err(error) = unsafe { pass(wanted, slots, direction, stream) } {
                 lock(&chunks).by_ref().for_each(drop);
                 *lock(&outcome) = Err(error);
             }
         };
         let near = self.near.as_ref();
         thread::scope(|scope| {
-            for slot in 1..threads {
+            for thread in 1..threads {
                 spawn(scope, &self.device, move || {
                     near.into_iter().for_each(Cores::confine_this_thread);
-                    work(slot);
+                    work(thread);
                 });
             }
             work(0);
@@ -131,31 +130,40 @@ impl Staging {
     }
 }
 
-/// Moves `chunk` by way of `slot`, and blocks until it has arrived.
+/// Moves `chunks` through the two `slots` by turns, and blocks until they have arrived.
 ///
 /// # Safety
 ///
-/// As for [`Staging::run`], and nothing else may use the slot.
+/// As for [`Staging::run`], and nothing else may use the slots.
 unsafe fn pass(
-    chunk: Move,
-    slot: Address,
+    chunks: impl Iterator<Item = Move>,
+    slots: [Address; 2],
     direction: Direction,
     stream: &Stream,
-    event: &mut Event,
 ) -> Result<()> {
-    // SAFETY: as the caller promises, and the host touches the slot only while no copy of it is queued.
-    unsafe {
-        if direction == Direction::ToDevice {
-            memcpy(slot, chunk.on_host, chunk.len, StoreKind::Streaming);
+    let finish = |(chunk, slot, copied): (Move, Address, Event)| {
+        copied.synchronize().map(|()| {
+            if direction == Direction::ToHost {
+                // A new page has just been cleared by the system, and so is in the cache.
+                // SAFETY: as the caller promises, and the slot's copy has ended.
+                unsafe { memcpy(chunk.on_host, slot, chunk.len, StoreKind::Cached) };
+            }
+        })
+    };
+    let mut previous = None;
+    for (chunk, slot) in chunks.zip(slots.into_iter().cycle()) {
+        // SAFETY: as the caller promises, and the last chunk in this slot was finished a round ago.
+        unsafe {
+            if direction == Direction::ToDevice {
+                memcpy(slot, chunk.on_host, chunk.len, StoreKind::Streaming);
+            }
+            Move { on_host: slot, ..chunk }.queue(direction, stream)?;
         }
-        Move { on_host: slot, ..chunk }.queue(direction, stream)?;
-        event.record(stream).and_then(|()| event.synchronize())?;
-        if direction == Direction::ToHost {
-            // A new page has just been cleared by the system, and so is in the cache.
-            memcpy(chunk.on_host, slot, chunk.len, StoreKind::Cached);
-        }
+        let mut copied = Event::new();
+        copied.record(stream)?;
+        previous.replace((chunk, slot, copied)).map_or(Ok(()), finish)?;
     }
-    Ok(())
+    previous.map_or(Ok(()), finish)
 }
 
 impl Drop for Staging {
