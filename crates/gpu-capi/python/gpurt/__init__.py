@@ -9,15 +9,7 @@ from typing import TYPE_CHECKING
 
 from ._heap import Statistics, save_snapshot, statistics, trim
 from ._library import Error
-from ._regions import (
-    OutOfMemoryError,
-    RegionStatistics,
-    region,
-    region_statistics,
-    sleep,
-    swap,
-    wake,
-)
+from ._regions import OutOfMemoryError, RegionStatistics, region, region_statistics, sleep, swap, wake
 
 __all__ = [
     "Error",

@@ -16,9 +16,7 @@ def _main(arguments: list[str]) -> None:
         print(__doc__, end="", file=sys.stdout if arguments else sys.stderr)
         sys.exit(0 if arguments else 2)
     if sys.flags.ignore_environment or sys.flags.no_site:
-        sys.exit(
-            "gpurt: Python's options -E, -I and -S would keep the allocator from the program"
-        )
+        sys.exit("gpurt: Python's options -E, -I and -S would keep the allocator from the program")
 
     startup = str(Path(__file__).absolute().with_name("_startup"))
     os.environ["PYTHONPATH"] = os.pathsep.join(

@@ -94,17 +94,10 @@ def _source_text() -> str:
 def _key(torch: PyTorch) -> str:
     """Stands for all that a build depends on. It holds no path, so a cache can move between machines."""
     sizes = [
-        (torch.folder / "lib" / name).stat().st_size
-        for name in ("libc10.so", "libc10_cuda.so")
+        (torch.folder / "lib" / name).stat().st_size for name in ("libc10.so", "libc10_cuda.so")
     ]
     host = (os.uname().machine, os.confstr("CS_GNU_LIBC_VERSION"))
-    parts = (
-        torch.version,
-        sizes,
-        host,
-        (torch.folder / INTERFACE).read_text(),
-        _source_text(),
-    )
+    parts = (torch.version, sizes, host, (torch.folder / INTERFACE).read_text(), _source_text())
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
 
@@ -133,13 +126,9 @@ def _cuda_headers(packages: Path) -> list[Path]:
     ]
     found = []
     for header in ("cuda_runtime_api.h", "crt/host_config.h"):
-        folder = next(
-            (folder for folder in folders if (folder / header).is_file()), None
-        )
+        folder = next((folder for folder in folders if (folder / header).is_file()), None)
         if folder is None:
-            raise Error(
-                f"CUDA's header {header} is missing: set CUDA_HOME, or install triton"
-            )
+            raise Error(f"CUDA's header {header} is missing: set CUDA_HOME, or install triton")
         found.append(folder)
     # Naming the compiler's own folder would change the order in which it is searched.
     return [folder for folder in dict.fromkeys(found) if folder != Path("/usr/include")]
@@ -194,16 +183,12 @@ def _compile(words: list[str], library: Path) -> None:
     with tempfile.TemporaryDirectory(prefix=".build-", dir=library.parent) as scratch:
         output = Path(scratch, library.name)
         try:
-            ended = subprocess.run(
-                [*words, "-o", output], capture_output=True, timeout=PATIENCE
-            )
+            ended = subprocess.run([*words, "-o", output], capture_output=True, timeout=PATIENCE)
         except subprocess.TimeoutExpired:
             raise Error(f"{words[0]} took more than {PATIENCE} seconds") from None
         if ended.returncode != 0:
             lines = ended.stderr.decode(errors="replace").splitlines()
-            cause = next(
-                (line for line in lines if "error" in line), " ".join(lines[-1:])
-            )
+            cause = next((line for line in lines if "error" in line), " ".join(lines[-1:]))
             raise Error(f"{words[0]} failed with status {ended.returncode}: {cause}")
         digest = hashlib.sha256(output.read_bytes()).digest()
         with output.open("ab") as file:

@@ -29,14 +29,8 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "gpurt_torch_prepare": (c_int, [c_char_p]),
     "gpurt_weights_open": (c_int, [c_char_p, c_void_p, c_void_p]),
     "gpurt_weights_describe": (c_int, [c_void_p, c_size_t, c_void_p, c_size_t]),
-    "gpurt_weights_load": (
-        c_int,
-        [c_void_p, c_void_p, c_size_t, c_size_t, c_int, c_void_p],
-    ),
-    "gpurt_weights_save": (
-        c_int,
-        [c_char_p, c_char_p, c_void_p, c_size_t, c_size_t, c_int, c_void_p],
-    ),
+    "gpurt_weights_load": (c_int, [c_void_p, c_void_p, c_size_t, c_size_t, c_int, c_void_p]),
+    "gpurt_weights_save": (c_int, [c_char_p, c_char_p, c_void_p, c_size_t, c_size_t, c_int, c_void_p]),
     "gpurt_weights_close": (None, [c_void_p]),
 }
 
@@ -54,9 +48,7 @@ def path() -> str:
         return os.path.abspath(chosen)
     built = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_native.so")
     if not os.path.exists(built):
-        raise Error(
-            "gpurt's library is not built: install with pip, or set GPURT_CAPI_LIBRARY"
-        )
+        raise Error("gpurt's library is not built: install with pip, or set GPURT_CAPI_LIBRARY")
     return built
 
 
@@ -82,9 +74,7 @@ def take_failure() -> tuple[int, str]:
 def check(status: int) -> None:
     """Raises the failure that a call's status stands for."""
     if status != 0:
-        raise (FileNotFoundError if status == NO_SUCH_FILE else Error)(
-            take_failure()[1]
-        )
+        raise (FileNotFoundError if status == NO_SUCH_FILE else Error)(take_failure()[1])
 
 
 def c_path(path: str | os.PathLike[str]) -> bytes:

@@ -47,9 +47,7 @@ def region(name: str | None) -> Iterator[None]:
     The region is made if it is new. `None` stands for no region, to step out of an outer one.
     """
     if not _heap.current_device and "gpurt.rmm" not in sys.modules:
-        raise Error(
-            "call gpurt.torch.install(), or CuPy's or RMM's, before using a region"
-        )
+        raise Error("call gpurt.torch.install(), or CuPy's or RMM's, before using a region")
     outer = getattr(_thread, "name", None)
     _use(None if name is None else _c_name(name))
     try:

@@ -30,14 +30,10 @@ def install() -> None:
     move.restype, move.argtypes = ctypes.c_char_p, [ctypes.c_void_p]
 
     @functools.wraps(share)
-    def move_and_share(
-        storage: torch.UntypedStorage, *arguments: Any, **options: Any
-    ) -> Any:
+    def move_and_share(storage: torch.UntypedStorage, *arguments: Any, **options: Any) -> Any:
         if failure := move(storage._cdata):
             full = failure.startswith(b"CUDA out of memory")
-            raise (torch.OutOfMemoryError if full else Error)(
-                failure.decode(errors="replace")
-            )
+            raise (torch.OutOfMemoryError if full else Error)(failure.decode(errors="replace"))
         return share(storage, *arguments, **options)
 
     setattr(torch.UntypedStorage, "_share_cuda_", move_and_share)

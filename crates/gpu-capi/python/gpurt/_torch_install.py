@@ -23,9 +23,7 @@ def install() -> None:
     if torch.version.cuda is None:
         raise Error(f"PyTorch {torch.__version__} is built without CUDA")
     if torch.cuda.is_initialized():
-        raise Error(
-            "PyTorch has already used CUDA: call gpurt.torch.install() before that"
-        )
+        raise Error("PyTorch has already used CUDA: call gpurt.torch.install() before that")
 
     _library.load()
     obstacle = None

@@ -24,30 +24,18 @@ def load_file(
     The tensors come from PyTorch's allocator, so `install()` is not needed. Their bytes have arrived
     when the call returns.
     """
-    device = (
-        torch.device("cuda", device)
-        if isinstance(device, int)
-        else torch.device(device or "cpu")
-    )
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "cpu")
     checkpoint = _weights.Checkpoint(filename)
     if _torch_tensors.is_gpu(device):
         return _load(checkpoint, device, torch.cuda.current_stream(device))
-    return {
-        name: tensor.to(device)
-        for name, tensor in _load(checkpoint, torch.device("cpu"), None).items()
-    }
+    return {name: tensor.to(device) for name, tensor in _load(checkpoint, torch.device("cpu"), None).items()}
 
 
 def _load(
-    checkpoint: _weights.Checkpoint,
-    device: torch.device,
-    stream: torch.cuda.Stream | None,
+    checkpoint: _weights.Checkpoint, device: torch.device, stream: torch.cuda.Stream | None
 ) -> dict[str, torch.Tensor]:
     """Allocates group by group, while another thread fills the groups before."""
-    forms = {
-        tensor.name: _torch_tensors.shape_and_type(tensor)
-        for tensor in checkpoint.tensors
-    }
+    forms = {tensor.name: _torch_tensors.shape_and_type(tensor) for tensor in checkpoint.tensors}
     raw_stream, reads = _torch_tensors.stream_of(stream), []
     loaded: dict[str, torch.Tensor] = {}
 

@@ -44,9 +44,7 @@ def install() -> None:
         _library.path(), "gpurt_torch_alloc", "gpurt_torch_free"
     )
     for setter, hook in _HOOKS.items():
-        getattr(allocator.allocator(), setter)(
-            ctypes.cast(library[hook], ctypes.c_void_p).value
-        )
+        getattr(allocator.allocator(), setter)(ctypes.cast(library[hook], ctypes.c_void_p).value)
     memory.change_current_allocator(allocator)
 
     # The hook refuses a capture too, but only once PyTorch has switched streams and put its random
@@ -68,9 +66,7 @@ def install() -> None:
 
 
 def _statistics(device: int) -> dict[str, Any]:
-    words = (
-        ctypes.c_int64 * (len(_KEPT) * len(_POOLS) * len(_FIELDS) + len(_COUNTS))
-    )()
+    words = (ctypes.c_int64 * (len(_KEPT) * len(_POOLS) * len(_FIELDS) + len(_COUNTS)))()
     check(_library.load().gpurt_tensor_statistics(device, words, ctypes.sizeof(words)))
     values = iter(words)
     figures: dict[str, Any] = {
@@ -83,11 +79,7 @@ def _statistics(device: int) -> dict[str, Any]:
         figures[name] = {pool: dict.fromkeys(_FIELDS, 0) for pool in _POOLS}
     for name in ("oversize_allocations", "oversize_segments"):
         figures[name] = dict.fromkeys(_FIELDS, 0)
-    return figures | {
-        "num_alloc_retries": 0,
-        "num_sync_all_streams": 0,
-        "max_split_size": -1,
-    }
+    return figures | {"num_alloc_retries": 0, "num_sync_all_streams": 0, "max_split_size": -1}
 
 
 def _reset_peaks(device: int) -> None:

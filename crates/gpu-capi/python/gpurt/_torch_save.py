@@ -15,9 +15,7 @@ from . import _torch_tensors, _weights
 
 
 def save_file(
-    tensors: Mapping[str, torch.Tensor],
-    filename: _weights.Path,
-    metadata: Mapping[str, str] | None = None,
+    tensors: Mapping[str, torch.Tensor], filename: _weights.Path, metadata: Mapping[str, str] | None = None
 ) -> None:
     """Saves tensors as they are in the order of the current stream, as `safetensors.torch.save_file` does.
 
@@ -67,9 +65,7 @@ def save_file_in_background(
 
     future.set_running_or_notify_cancel()
     if threading.main_thread().is_alive():
-        threading.Thread(
-            target=finish, args=(True,), name="gpurt-save", daemon=False
-        ).start()
+        threading.Thread(target=finish, args=(True,), name="gpurt-save", daemon=False).start()
     else:
         # The interpreter is exiting, and may no longer wait for a thread.
         finish(on_new_thread=False)
@@ -80,61 +76,36 @@ class _Save:
     """Checked arguments, with each tensor's bytes on the host or on one GPU."""
 
     def __init__(
-        self,
-        tensors: Mapping[str, torch.Tensor],
-        filename: _weights.Path,
-        metadata: Mapping[str, str] | None,
+        self, tensors: Mapping[str, torch.Tensor], filename: _weights.Path, metadata: Mapping[str, str] | None
     ) -> None:
         _check(tensors)
         # The working directory may change during a background save.
         self.path = os.path.join(os.getcwd(), filename)
         self.metadata = dict(metadata or {})
-        if not all(
-            isinstance(text, str) for pair in self.metadata.items() for text in pair
-        ):
+        if not all(isinstance(text, str) for pair in self.metadata.items() for text in pair):
             raise TypeError("the metadata's keys and values must be strings")
-        self.described = [
-            _torch_tensors.describe(name, tensor) for name, tensor in tensors.items()
-        ]
-        self.gpu = next(
-            (
-                one.device
-                for one in tensors.values()
-                if _torch_tensors.is_gpu(one.device)
-            ),
-            None,
-        )
+        self.described = [_torch_tensors.describe(name, tensor) for name, tensor in tensors.items()]
+        self.gpu = next((one.device for one in tensors.values() if _torch_tensors.is_gpu(one.device)), None)
         if self.gpu is not None:
             with torch.cuda.device(self.gpu):
                 if torch.cuda.is_current_stream_capturing():
-                    raise RuntimeError(
-                        "tensors cannot be saved during a CUDA graph capture"
-                    )
-        if torch.cuda.is_initialized() and any(
-            one.is_cpu and one.is_pinned() for one in tensors.values()
-        ):
+                    raise RuntimeError("tensors cannot be saved during a CUDA graph capture")
+        if torch.cuda.is_initialized() and any(one.is_cpu and one.is_pinned() for one in tensors.values()):
             # The host reads these itself, and a copy into one may still be queued.
             torch.cuda.current_stream(self.gpu).synchronize()
-        self.memory = [
-            _bytes_of(one if one.device == self.gpu else one.cpu())
-            for one in tensors.values()
-        ]
+        self.memory = [_bytes_of(one if one.device == self.gpu else one.cpu()) for one in tensors.values()]
 
     def take_snapshot(self, pinned: bool) -> None:
         def copy(memory: torch.Tensor) -> torch.Tensor:
             if not (pinned and memory.is_cuda):
                 return memory.clone()
-            return torch.empty_like(memory, device="cpu", pin_memory=True).copy_(
-                memory, non_blocking=True
-            )
+            return torch.empty_like(memory, device="cpu", pin_memory=True).copy_(memory, non_blocking=True)
 
         self.memory = [copy(memory) for memory in self.memory]
 
     def write(self, stream: torch.cuda.Stream | None) -> None:
         tensors = list(map(_torch_tensors.placed, self.described, self.memory))
-        _weights.save(
-            self.path, tensors, self.metadata, _torch_tensors.stream_of(stream)
-        )
+        _weights.save(self.path, tensors, self.metadata, _torch_tensors.stream_of(stream))
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -155,25 +126,13 @@ def _check(tensors: Mapping[str, torch.Tensor]) -> None:
         if tensor.layout != torch.strided:
             raise ValueError(f"tensor {name!r} is sparse: call .to_dense() first")
         if not tensor.is_contiguous():
-            raise ValueError(
-                f"tensor {name!r} is not contiguous: call .contiguous() first"
-            )
+            raise ValueError(f"tensor {name!r} is not contiguous: call .contiguous() first")
     places = sorted(
-        (
-            str(tensor.device),
-            tensor.data_ptr(),
-            tensor.numel() * tensor.element_size(),
-            name,
-        )
+        (str(tensor.device), tensor.data_ptr(), tensor.numel() * tensor.element_size(), name)
         for name, tensor in tensors.items()
         if tensor.numel() and tensor.data_ptr()
     )
-    for (device, start, size, first), (
-        next_device,
-        next_start,
-        _,
-        second,
-    ) in itertools.pairwise(places):
+    for (device, start, size, first), (next_device, next_start, _, second) in itertools.pairwise(places):
         if device == next_device and next_start < start + size:
             raise RuntimeError(
                 f"tensors {first!r} and {second!r} share memory, and would no longer once loaded: "

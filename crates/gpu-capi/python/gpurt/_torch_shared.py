@@ -32,12 +32,7 @@ class _Bytes:
         self._attachment = attachment
         # PyTorch refuses memory that is marked read-only.
         data, shape = (tensor.address, False), (tensor.size,)
-        self.__cuda_array_interface__ = {
-            "shape": shape,
-            "typestr": "|u1",
-            "data": data,
-            "version": 2,
-        }
+        self.__cuda_array_interface__ = {"shape": shape, "typestr": "|u1", "data": data, "version": 2}
 
 
 def attach_weights(
@@ -55,23 +50,15 @@ def attach_weights(
     return {tensor.name: _wrap(attachment, tensor, device) for tensor in tensors}
 
 
-def _wrap(
-    attachment: _Attachment, tensor: _weights.Tensor, device: torch.device
-) -> torch.Tensor:
+def _wrap(attachment: _Attachment, tensor: _weights.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.dtype == "F4" and not tensor.shape:
         raise Error(f"tensor {tensor.name!r} is of type F4, and has no dimension")
     shape, dtype = _torch_tensors.shape_and_type(tensor)
     if math.prod(shape) * dtype.itemsize != tensor.size:
-        raise Error(
-            f"tensor {tensor.name!r} has {tensor.size} bytes, which do not make the shape {shape}"
-        )
+        raise Error(f"tensor {tensor.name!r} has {tensor.size} bytes, which do not make the shape {shape}")
     if tensor.size == 0:
         return torch.empty(shape, dtype=dtype, device=device)
-    return (
-        torch.as_tensor(_Bytes(attachment, tensor), device=device)
-        .view(dtype)
-        .view(shape)
-    )
+    return torch.as_tensor(_Bytes(attachment, tensor), device=device).view(dtype).view(shape)
 
 
 def _detach(handle: int) -> None:

@@ -30,31 +30,21 @@ _NAMES = {
     "C64": "complex64",
 }
 # Older versions of PyTorch lack some.
-_TO_TORCH = {
-    ours: getattr(torch, theirs)
-    for ours, theirs in _NAMES.items()
-    if hasattr(torch, theirs)
-}
+_TO_TORCH = {ours: getattr(torch, theirs) for ours, theirs in _NAMES.items() if hasattr(torch, theirs)}
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
 
 
 def shape_and_type(tensor: _weights.Tensor) -> tuple[tuple[int, ...], torch.dtype]:
     """What a file's tensor is in PyTorch."""
     if tensor.dtype not in _TO_TORCH:
-        raise Error(
-            f"tensor {tensor.name!r} is of type {tensor.dtype}, which this PyTorch lacks"
-        )
+        raise Error(f"tensor {tensor.name!r} is of type {tensor.dtype}, which this PyTorch lacks")
     shape = tensor.shape
     if any(length >> 63 for length in shape):
-        raise Error(
-            f"tensor {tensor.name!r} has a dimension that is too long for PyTorch"
-        )
+        raise Error(f"tensor {tensor.name!r} has a dimension that is too long for PyTorch")
     # The format counts values of four bits, and PyTorch counts pairs of them.
     if tensor.dtype == "F4":
         if shape[-1] % 2:
-            raise Error(
-                f"tensor {tensor.name!r} is of type F4, and its last dimension is odd"
-            )
+            raise Error(f"tensor {tensor.name!r} is of type F4, and its last dimension is odd")
         shape = (*shape[:-1], shape[-1] // 2)
     return shape, _TO_TORCH[tensor.dtype]
 
@@ -62,9 +52,7 @@ def shape_and_type(tensor: _weights.Tensor) -> tuple[tuple[int, ...], torch.dtyp
 def describe(name: str, tensor: torch.Tensor) -> _weights.Tensor:
     """What a tensor is in a file. Its memory is left out."""
     if tensor.dtype not in _FROM_TORCH:
-        raise ValueError(
-            f"tensor {name!r} is of type {tensor.dtype}, which safetensors files lack"
-        )
+        raise ValueError(f"tensor {name!r} is of type {tensor.dtype}, which safetensors files lack")
     dtype, shape = _FROM_TORCH[tensor.dtype], tuple(tensor.shape)
     if dtype == "F4":
         shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
@@ -82,8 +70,4 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def stream_of(stream: torch.cuda.Stream | None) -> _weights.Stream:
-    return (
-        _weights.NO_STREAM
-        if stream is None
-        else _weights.Stream(stream.device_index, stream.cuda_stream)
-    )
+    return _weights.NO_STREAM if stream is None else _weights.Stream(stream.device_index, stream.cuda_stream)

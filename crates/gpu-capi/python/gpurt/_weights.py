@@ -52,15 +52,8 @@ def _array(tensors: Sequence[Tensor]) -> tuple["ctypes.Array[_Weight]", int, int
         name = tensor.name.encode()
         weight.name, weight.name_bytes = ctypes.create_string_buffer(name), len(name)
         weight.dtype = tensor.dtype.encode()
-        weight.shape, weight.dimensions = (
-            (c_size_t * len(tensor.shape))(*tensor.shape),
-            len(tensor.shape),
-        )
-        weight.data, weight.bytes, weight.on_device = (
-            tensor.address,
-            tensor.size,
-            tensor.on_device,
-        )
+        weight.shape, weight.dimensions = (c_size_t * len(tensor.shape))(*tensor.shape), len(tensor.shape)
+        weight.data, weight.bytes, weight.on_device = tensor.address, tensor.size, tensor.on_device
     return array, len(array), ctypes.sizeof(_Weight)
 
 
@@ -70,9 +63,7 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self._handle, count = c_void_p(), c_size_t()
         self._close = load().gpurt_weights_close
-        check(
-            load().gpurt_weights_open(c_path(path), byref(self._handle), byref(count))
-        )
+        check(load().gpurt_weights_open(c_path(path), byref(self._handle), byref(count)))
         self.tensors = [self._describe(index) for index in range(count.value)]
 
     def __del__(self) -> None:
@@ -81,11 +72,7 @@ class Checkpoint:
 
     def _describe(self, index: int) -> Tensor:
         found = _Weight()
-        check(
-            load().gpurt_weights_describe(
-                self._handle, index, byref(found), ctypes.sizeof(found)
-            )
-        )
+        check(load().gpurt_weights_describe(self._handle, index, byref(found), ctypes.sizeof(found)))
         name, shape = found.name[: found.name_bytes], found.shape[: found.dimensions]
         return Tensor(name.decode(), found.dtype.decode(), tuple(shape), found.bytes)
 
@@ -94,9 +81,7 @@ class Checkpoint:
         check(load().gpurt_weights_load(self._handle, *_array(tensors), *stream))
 
 
-def save(
-    path: Path, tensors: Sequence[Tensor], metadata: Mapping[str, str], stream: Stream
-) -> None:
+def save(path: Path, tensors: Sequence[Tensor], metadata: Mapping[str, str], stream: Stream) -> None:
     """Blocks until the file is on the disk."""
     text = json.dumps(dict(metadata)).encode()
     check(load().gpurt_weights_save(c_path(path), text, *_array(tensors), *stream))

@@ -37,9 +37,7 @@ class _Allocator:
             raise Error(
                 "gpurt cannot allocate during a CUDA graph capture: allocate before it begins"
             )
-        address: int = self._alloc(size, device, handle) or self._retry(
-            size, device, handle
-        )
+        address: int = self._alloc(size, device, handle) or self._retry(size, device, handle)
         self._streams[address] = handle
         return address
 
@@ -51,9 +49,7 @@ class _Allocator:
             if address := self._alloc(size, device, stream):
                 return int(address)
             status, message = _library.take_failure()
-        raise (_OutOfMemoryError if status == _library.OUT_OF_MEMORY else Error)(
-            message
-        )
+        raise (_OutOfMemoryError if status == _library.OUT_OF_MEMORY else Error)(message)
 
     def free(self, address: int, device: int) -> None:
         self._free(address, 0, device, self._streams.pop(address))

@@ -15,11 +15,7 @@ class _Callbacks:
     def __init__(self, device: int) -> None:
         library = _library.load()
         # Buffers are still freed at exit, when this module's names may be gone.
-        self._alloc, self._free, self._device = (
-            library.gpurt_alloc,
-            library.gpurt_free,
-            device,
-        )
+        self._alloc, self._free, self._device = library.gpurt_alloc, library.gpurt_free, device
 
     def allocate(self, size: int, stream: Any) -> int:
         address = self._alloc(size, self._device, stream.__cuda_stream__()[1])
@@ -49,7 +45,5 @@ def install(device: int | None = None) -> None:
         raise Error(f"there is no device {device}")
     if device not in _resources:
         callbacks = _Callbacks(device)
-        _resources[device] = rmm.mr.CallbackMemoryResource(
-            callbacks.allocate, callbacks.free
-        )
+        _resources[device] = rmm.mr.CallbackMemoryResource(callbacks.allocate, callbacks.free)
     rmm.mr.set_per_device_resource(device, _resources[device])

@@ -10,14 +10,7 @@ from ._torch_load import load_file
 from ._torch_save import save_file, save_file_in_background
 from ._torch_shared import attach_weights
 
-__all__ = [
-    "attach",
-    "attach_weights",
-    "install",
-    "load_file",
-    "save_file",
-    "save_file_in_background",
-]
+__all__ = ["attach", "attach_weights", "install", "load_file", "save_file", "save_file_in_background"]
 
 
 def attach(stream: torch.cuda.Stream) -> None:
@@ -30,9 +23,5 @@ def attach(stream: torch.cuda.Stream) -> None:
         raise Error("call gpurt.torch.install() first")
     # The id of PyTorch's default stream is 0, those of its pool are odd, and others are addresses.
     if stream.stream_id != 0 and stream.stream_id % 2 == 0:
-        raise Error(
-            "an external stream cannot be attached, since its owner may destroy it"
-        )
-    _library.check(
-        _library.load().gpurt_attach_stream(stream.device_index, stream.cuda_stream)
-    )
+        raise Error("an external stream cannot be attached, since its owner may destroy it")
+    _library.check(_library.load().gpurt_attach_stream(stream.device_index, stream.cuda_stream))

@@ -46,19 +46,13 @@ class CuPy(unittest.TestCase):
             del block
         cupy.cuda.Device().synchronize()
         found = copies.get()
-        self.assertEqual(
-            [found.min(1).tolist(), found.max(1).tolist()], [list(range(100))] * 2
-        )
+        self.assertEqual([found.min(1).tolist(), found.max(1).tolist()], [list(range(100))] * 2)
 
     def test_out_of_memory_is_cupys_error_with_our_message(self) -> None:
         kept = filled(1024, 7)
-        with self.assertRaisesRegex(
-            cupy.cuda.memory.OutOfMemoryError, "1.50 GiB req"
-        ) as caught:
+        with self.assertRaisesRegex(cupy.cuda.memory.OutOfMemoryError, "1.50 GiB req") as caught:
             filled(1536, 0)
-        self.assertEqual(
-            str(pickle.loads(pickle.dumps(caught.exception))), str(caught.exception)
-        )
+        self.assertEqual(str(pickle.loads(pickle.dumps(caught.exception))), str(caught.exception))
         self.assertEqual(int(kept[-1]), 7)
         del kept
         self.assertEqual(int(filled(1536, 9)[-1]), 9)
@@ -85,9 +79,7 @@ class CuPy(unittest.TestCase):
         self.assertEqual(torch.from_dlpack(array)[-1].item(), 5)
         del array
         # Both would not fit within the limit.
-        self.assertEqual(
-            torch.ones(1200 * MIB, dtype=torch.uint8, device="cuda")[-1].item(), 1
-        )
+        self.assertEqual(torch.ones(1200 * MIB, dtype=torch.uint8, device="cuda")[-1].item(), 1)
         with cupy.cuda.Stream(non_blocking=True) as stream:
             with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
                 # PyTorch's own allocator serves a stream that another library is capturing.
@@ -96,9 +88,7 @@ class CuPy(unittest.TestCase):
                     captured = torch.empty(1, device="cuda")
                 finally:
                     stream.end_capture()
-        self.assertEqual(
-            (gpurt.statistics().blocks, torch.cuda.memory_allocated()), (0, 512)
-        )
+        self.assertEqual((gpurt.statistics().blocks, torch.cuda.memory_allocated()), (0, 512))
         del captured
 
 

@@ -35,11 +35,7 @@ class Case(unittest.TestCase):
         folder = tempfile.TemporaryDirectory()
         self.addCleanup(folder.cleanup)
         self.home = Path(folder.name)
-        self.environment = {
-            "HOME": folder.name,
-            "TMPDIR": folder.name,
-            "PATH": os.environ["PATH"],
-        }
+        self.environment = {"HOME": folder.name, "TMPDIR": folder.name, "PATH": os.environ["PATH"]}
 
     def write(self, name: str, text: str = "") -> Path:
         path = self.home / name
@@ -82,13 +78,10 @@ class Cache(Case):
     def test_many_ranks_build_once_for_each_version(self) -> None:
         ranks = [self.start("-c", BUILD, "2.11.0") for _ in range(8)]
         self.assertEqual(
-            {rank.communicate(timeout=60)[0].strip() for rank in ranks},
-            {str(self.cache)},
+            {rank.communicate(timeout=60)[0].strip() for rank in ranks}, {str(self.cache)}
         )
         self.assertEqual((self.build(CXX="missing"), self.runs()), (str(self.cache), 1))
-        self.assertEqual(
-            (self.build("2.12.0+cu130"), self.runs()), (str(self.cache), 2)
-        )
+        self.assertEqual((self.build("2.12.0+cu130"), self.runs()), (str(self.cache), 2))
 
     def test_a_killed_build_and_a_cut_file_are_built_again(self) -> None:
         stall, killed = self.write("stall"), self.start("-c", BUILD, "2.11.0")
@@ -104,22 +97,15 @@ class Cache(Case):
 
     def test_a_cache_that_cannot_be_written_is_passed_over(self) -> None:
         # Permissions would not stop root.
-        unusable, spare = (
-            str(self.write("file") / "cache"),
-            self.home / f"gpurt-{os.getuid()}",
-        )
+        unusable, spare = str(self.write("file") / "cache"), self.home / f"gpurt-{os.getuid()}"
         self.assertEqual(self.build(GPURT_CACHE_DIR=unusable), str(spare))
         spare.chmod(0o777)
         passing = Path(self.build(GPURT_CACHE_DIR=unusable))
-        self.assertEqual(
-            (passing.parent, passing.exists(), self.runs()), (self.home, False, 2)
-        )
+        self.assertEqual((passing.parent, passing.exists(), self.runs()), (self.home, False, 2))
 
     def test_each_obstacle_is_named(self) -> None:
         self.assertIn("Error: PyTorch 3.0.0 is not among", self.build("3.0.0"))
-        self.assertIn(
-            "Error: there is no C++ compiler missing", self.build(CXX="missing")
-        )
+        self.assertIn("Error: there is no C++ compiler missing", self.build(CXX="missing"))
         self.assertIn("status 1: entry.cpp:1: error: planted", self.build(BROKEN="1"))
         self.assertEqual(list(self.cache.glob("*.so")), [])
 
@@ -136,9 +122,7 @@ class Launcher(Case):
         self.write("site/sitecustomize.py", "print('customized', flush=True)")
         self.environment["PYTHONPATH"] = str(self.home / "site")
 
-    def test_it_reaches_a_script_and_its_workers_and_keeps_their_arguments_and_site(
-        self,
-    ) -> None:
+    def test_it_reaches_a_script_and_its_workers_and_keeps_their_arguments_and_site(self) -> None:
         self.write(
             "job.py",
             "import subprocess, sys\n"
@@ -156,10 +140,7 @@ class Launcher(Case):
         command = self.start("-m", "gpurt", "sh", "-c", "exit 7")
         command.communicate(timeout=60)
         self.assertEqual(command.returncode, 7)
-        self.assertIn(
-            "no script or command 'missing.py'",
-            self.output("-m", "gpurt", "missing.py"),
-        )
+        self.assertIn("no script or command 'missing.py'", self.output("-m", "gpurt", "missing.py"))
         self.assertIn("usage:", self.output("-m", "gpurt"))
 
 

@@ -7,11 +7,7 @@ import torch
 
 def work(_rank: int = 0) -> None:
     block = torch.ones(1 << 20, device="cuda")
-    assert (
-        sys.modules["gpurt"].statistics().live
-        == torch.cuda.memory_allocated()
-        == block.nbytes
-    )
+    assert sys.modules["gpurt"].statistics().live == torch.cuda.memory_allocated() == block.nbytes
 
 
 if __name__ == "__main__":

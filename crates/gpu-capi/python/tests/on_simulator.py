@@ -105,9 +105,7 @@ class Weights(Case):
         self.addCleanup(folder.cleanup)
         self.path = pathlib.Path(folder.name, "model.safetensors")
         self.data = ctypes.create_string_buffer(os.urandom(MIB), MIB)
-        self.tensor = _weights.Tensor(
-            "a\0é", "BF16", (512, 1024), MIB, ctypes.addressof(self.data)
-        )
+        self.tensor = _weights.Tensor("a\0é", "BF16", (512, 1024), MIB, ctypes.addressof(self.data))
         _weights.save(self.path, [self.tensor], {"k\0": "v"}, _weights.NO_STREAM)
 
     def test_a_file_comes_back_from_device_memory_as_it_was(self) -> None:
@@ -120,9 +118,7 @@ class Weights(Case):
             on_device = [self.tensor._replace(address=block, on_device=True)]
             checkpoint.load(on_device, _weights.Stream(1, stream))
             self.path.unlink()
-            _weights.save(
-                self.path, on_device, {"k\0": "v"}, _weights.Stream(1, stream)
-            )
+            _weights.save(self.path, on_device, {"k\0": "v"}, _weights.Stream(1, stream))
             library.gpurt_free(block, MIB, 1, stream)
             self.assertEqual(self.path.read_bytes(), before)
 
@@ -139,9 +135,7 @@ class Weights(Case):
 
 class Torch(Case):
     def setUp(self) -> None:
-        self.torch = mock.MagicMock(
-            __version__="1.13", __file__="/missing/torch/__init__.py"
-        )
+        self.torch = mock.MagicMock(__version__="1.13", __file__="/missing/torch/__init__.py")
         self.torch._C.__file__ = STAND_IN
         self.torch.cuda.is_initialized.return_value = False
         self.torch.cuda.current_device.return_value = 1
@@ -150,23 +144,15 @@ class Torch(Case):
         self.allocator = self.torch.cuda.memory.CUDAPluggableAllocator
 
     def install(self) -> None:
-        with self.assertWarnsRegex(
-            RuntimeWarning, "PyTorch 1.13 is not among.*CUDA graphs"
-        ):
+        with self.assertWarnsRegex(RuntimeWarning, "PyTorch 1.13 is not among.*CUDA graphs"):
             self.plug_in.install()
 
     def hook(self, setter: str, a: int = 0, b: int = 0) -> str:
-        (address,) = getattr(
-            self.allocator.return_value.allocator(), setter
-        ).call_args.args
+        (address,) = getattr(self.allocator.return_value.allocator(), setter).call_args.args
         return str(call(address, a, b, 0).decode())
 
     def allocate(self, size: int, device: int = 1, stream: int = FIRST) -> str:
-        return str(
-            call(
-                LIBRARY[self.allocator.call_args.args[1]], size, device, stream
-            ).decode()
-        )
+        return str(call(LIBRARY[self.allocator.call_args.args[1]], size, device, stream).decode())
 
     def free(self, block: str) -> None:
         free = LIBRARY[self.allocator.call_args.args[2]]
@@ -189,19 +175,13 @@ class Torch(Case):
         self.torch._C._cuda_resetPeakMemoryStats(1)
         kept = self.allocate(1000)
         self.free(self.allocate(3 * MIB))
-        for ask in (
-            self.torch._C._cuda_memoryStats,
-            self.torch._C._accelerator_getDeviceStats,
-        ):
+        for ask in (self.torch._C._cuda_memoryStats, self.torch._C._accelerator_getDeviceStats):
             allocated = ask(1)["allocated_bytes"]
             self.assertEqual(
-                (allocated["all"]["current"], allocated["all"]["peak"]),
-                (1024, 3 * MIB + 1024),
+                (allocated["all"]["current"], allocated["all"]["peak"]), (1024, 3 * MIB + 1024)
             )
             self.assertEqual(allocated["large_pool"]["current"], 0)
-            self.assertEqual(
-                ask(1)["reserved_bytes"]["all"]["current"], gpurt.statistics().held
-            )
+            self.assertEqual(ask(1)["reserved_bytes"]["all"]["current"], gpurt.statistics().held)
         self.free(kept)
 
     def test_record_stream_finds_the_device_and_ignores_foreign_memory(self) -> None:
@@ -216,8 +196,7 @@ class Torch(Case):
     def test_failures_are_thrown_as_pytorchs_types(self) -> None:
         self.install()
         self.assertRegex(
-            self.allocate(2 << 30),
-            "^OutOfMemoryError: CUDA out of memory. .*2.00 GiB requested",
+            self.allocate(2 << 30), "^OutOfMemoryError: CUDA out of memory. .*2.00 GiB requested"
         )
         self.assertRegex(self.allocate(1, 0, CAPTURING), "^Error: .*graph capture")
         self.assertRegex(self.hook("set_begin_allocate_to_pool"), "^Error: CUDA graphs")
@@ -229,12 +208,7 @@ class Torch(Case):
         for owner, name, value, message in [
             (self.torch.version, "cuda", None, "without CUDA"),
             (self.torch.cuda, "is_initialized", lambda: True, "already used CUDA"),
-            (
-                self.torch._C,
-                "__file__",
-                os.environ["GPURT_CAPI_LIBRARY"],
-                "lacks the symbol",
-            ),
+            (self.torch._C, "__file__", os.environ["GPURT_CAPI_LIBRARY"], "lacks the symbol"),
             (self.torch._C, "__file__", "/missing.so", "cannot open .* /missing.so"),
         ]:
             with (

@@ -48,9 +48,7 @@ class Streams(gpu_case.Case):
         filled(256, 2)
         self.assertEqual(gpurt.statistics().held, held)
 
-    def test_a_third_stream_does_not_get_what_the_freeing_stream_still_reads(
-        self,
-    ) -> None:
+    def test_a_third_stream_does_not_get_what_the_freeing_stream_still_reads(self) -> None:
         owner, third, copy = torch.cuda.Stream(), torch.cuda.Stream(), filled(256, 0)
         with torch.cuda.stream(owner):
             block = filled(256, 1)
@@ -65,18 +63,13 @@ class Streams(gpu_case.Case):
 
     def test_blocks_keep_their_contents_among_threads_and_busy_streams(self) -> None:
         def wrong_blocks(seed: int) -> int:
-            choose, streams = (
-                random.Random(seed),
-                [torch.cuda.Stream() for _ in range(3)],
-            )
+            choose, streams = random.Random(seed), [torch.cuda.Stream() for _ in range(3)]
             live, verdicts = [], []
             for step in range(600):
                 with torch.cuda.stream(stream := choose.choice(streams)):
                     torch.cuda._sleep(choose.randrange(500_000))
                     size = choose.randrange(1, 1 << choose.randrange(8, 23))
-                    live.append(
-                        (torch.full((size,), step, device="cuda"), step, stream)
-                    )
+                    live.append((torch.full((size,), step, device="cuda"), step, stream))
                     if len(live) > 8:
                         block, value, home = live.pop(choose.randrange(len(live)))
                         stream.wait_stream(home)
@@ -106,10 +99,7 @@ class Reports(gpu_case.Case):
     def test_the_snapshot_adds_up_to_the_statistics(self) -> None:
         blocks = [filled(64, 0) for _ in range(8)]
         del blocks[::2]
-        blocks += [
-            filled(192, 1),
-            torch.empty(3, device="cuda"),
-        ]  # The first is stitched.
+        blocks += [filled(192, 1), torch.empty(3, device="cuda")]  # The first is stitched.
         pool = torch.cuda.MemPool()
         with torch.cuda.use_mem_pool(pool):
             blocks.append(filled(30, 2))
@@ -119,15 +109,9 @@ class Reports(gpu_case.Case):
             sums["reserved"] += segment["total_size"]
             for kind in ("allocated", "active", "requested"):
                 sums[kind] += segment[f"{kind}_size"]
-            live |= {
-                it["address"]
-                for it in segment["blocks"]
-                if it["state"] == "active_allocated"
-            }
+            live |= {it["address"] for it in segment["blocks"] if it["state"] == "active_allocated"}
         figures = torch.cuda.memory_stats()
-        self.assertEqual(
-            dict(sums), {kind: figures[f"{kind}_bytes.all.current"] for kind in sums}
-        )
+        self.assertEqual(dict(sums), {kind: figures[f"{kind}_bytes.all.current"] for kind in sums})
         self.assertLessEqual({block.data_ptr() for block in blocks}, live)
         del blocks
 
@@ -140,17 +124,9 @@ class Reports(gpu_case.Case):
             filled(5, 0)
         kept = filled(7, 0)
         snapshot = torch.cuda.memory._snapshot()
-        made = [
-            entry
-            for entry in snapshot["device_traces"][0]
-            if entry["action"] == "alloc"
-        ]
+        made = [entry for entry in snapshot["device_traces"][0] if entry["action"] == "alloc"]
         self.assertEqual([entry["size"] // MIB for entry in made], [3, 5, 7])
-        blocks = {
-            it["address"]: it
-            for segment in snapshot["segments"]
-            for it in segment["blocks"]
-        }
+        blocks = {it["address"]: it for segment in snapshot["segments"] for it in segment["blocks"]}
         for recorded in (*made, blocks[kept.data_ptr()]):
             self.assertEqual(recorded["frames"][0]["name"], "filled")
         self.assertIn("<html", _memory_viz.trace_plot(snapshot))
@@ -170,17 +146,12 @@ class Reports(gpu_case.Case):
         history = snapshot["device_traces"][0]
         self.assertEqual(history[-1]["action"], "segment_unmap")
         self.assertIn("empty_cache", [frame["name"] for frame in history[-1]["frames"]])
-        held = [
-            (it["address"], it["address"] + it["total_size"], 1)
-            for it in snapshot["segments"]
-        ]
+        held = [(it["address"], it["address"] + it["total_size"], 1) for it in snapshot["segments"]]
         for entry in reversed(history):
             start, end = entry["addr"], entry["addr"] + entry["size"]
             if entry["action"] == "segment_unmap":
                 held.append((start, end, 1))
-            inside = sum(
-                sign * max(0, min(end, to) - max(start, at)) for at, to, sign in held
-            )
+            inside = sum(sign * max(0, min(end, to) - max(start, at)) for at, to, sign in held)
             self.assertEqual(inside, entry["size"])
             if entry["action"] == "segment_map":
                 held.append((start, end, -1))
@@ -190,20 +161,15 @@ class Reports(gpu_case.Case):
         with torch.profiler.profile(profile_memory=True) as profile:
             kept = filled(9, 0)
         self.assertEqual(
-            max(it.self_device_memory_usage for it in profile.key_averages()),
-            kept.nbytes,
+            max(it.self_device_memory_usage for it in profile.key_averages()), kept.nbytes
         )
 
     def test_observers_hear_of_a_failure_once(self) -> None:
         heard: list[int] = []
-        torch._C._cuda_attach_out_of_memory_observer(
-            lambda _, size, *__: heard.append(size)
-        )
+        torch._C._cuda_attach_out_of_memory_observer(lambda _, size, *__: heard.append(size))
         failures = torch.cuda.memory_stats()["num_ooms"]
         for size in (3 << 30, 1 << 62):
-            with self.assertRaisesRegex(
-                torch.OutOfMemoryError, "^CUDA out of memory. Tried to"
-            ):
+            with self.assertRaisesRegex(torch.OutOfMemoryError, "^CUDA out of memory. Tried to"):
                 torch.empty(size, dtype=torch.uint8, device="cuda")
         self.assertEqual(heard, [3 << 30, 1 << 62])
         self.assertEqual(torch.cuda.memory_stats()["num_ooms"], failures + 2)
@@ -243,10 +209,7 @@ class BesidePyTorchsAllocator(gpu_case.Case):
         self.assertEqual(torch.cuda.memory_allocated(), start)
 
     def test_each_cache_is_emptied_when_the_other_runs_out(self) -> None:
-        total, pool = (
-            torch.cuda.get_device_properties().total_memory,
-            torch.cuda.MemPool(),
-        )
+        total, pool = torch.cuda.get_device_properties().total_memory, torch.cuda.MemPool()
         self.addCleanup(torch.cuda.set_per_process_memory_fraction, 1.0)
         allowed = torch.cuda.memory_reserved() + 600 * MIB
         torch.cuda.set_per_process_memory_fraction(allowed / total)
@@ -277,9 +240,7 @@ class BesidePyTorchsAllocator(gpu_case.Case):
             torch.ones(16, 16, 3, 3, device="cuda"),
         )
         with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-            self.assertAlmostEqual(
-                torch.conv2d(images, weights).mean().item(), 144, places=1
-            )
+            self.assertAlmostEqual(torch.conv2d(images, weights).mean().item(), 144, places=1)
 
 
 if __name__ == "__main__":

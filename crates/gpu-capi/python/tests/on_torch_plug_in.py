@@ -14,13 +14,8 @@ import gpurt
 
 
 def setUpModule() -> None:
-    with (
-        tempfile.TemporaryDirectory() as empty,
-        warnings.catch_warnings(record=True) as warned,
-    ):
-        os.environ.update(
-            GPURT_MEMORY_LIMIT="2GiB", GPURT_CACHE_DIR=empty, CXX="no-such-compiler"
-        )
+    with tempfile.TemporaryDirectory() as empty, warnings.catch_warnings(record=True) as warned:
+        os.environ.update(GPURT_MEMORY_LIMIT="2GiB", GPURT_CACHE_DIR=empty, CXX="no-such-compiler")
         gpurt.torch.install()
         gpurt.torch.install()
     assert len(warned) == 1 and "no-such-compiler" in str(warned[0].message), warned

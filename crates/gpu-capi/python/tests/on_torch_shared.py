@@ -29,10 +29,7 @@ class Held(unittest.TestCase):
     def setUp(self) -> None:
         folder = tempfile.TemporaryDirectory()
         self.addCleanup(folder.cleanup)
-        self.name, model = (
-            pathlib.Path(folder.name, "name"),
-            pathlib.Path(folder.name, "model.safetensors"),
-        )
+        self.name, model = pathlib.Path(folder.name, "name"), pathlib.Path(folder.name, "model.safetensors")
         self.tensors = {
             "weight": torch.randn(64, 32).to(torch.bfloat16),
             "large": torch.arange(32 * MIB),
@@ -63,20 +60,13 @@ class Held(unittest.TestCase):
             attach_weights(self.name)
         self.assertEqual(found.keys(), self.tensors.keys())
         for name, tensor in self.tensors.items():
-            self.assertTrue(
-                found[name].is_cuda and found[name].dtype == tensor.dtype, name
-            )
+            self.assertTrue(found[name].is_cuda and found[name].dtype == tensor.dtype, name)
             self.assertTrue(torch.equal(found[name].cpu(), tensor), name)
 
         # A write would break the context, so the driver is asked instead: 1 is CU_MEM_ACCESS_FLAGS_PROT_READ.
         access, place = ctypes.c_uint64(), (ctypes.c_int * 2)(1, 0)
         address = ctypes.c_uint64(found["large"].data_ptr())
-        self.assertEqual(
-            ctypes.CDLL("libcuda.so.1").cuMemGetAccess(
-                ctypes.byref(access), place, address
-            ),
-            0,
-        )
+        self.assertEqual(ctypes.CDLL("libcuda.so.1").cuMemGetAccess(ctypes.byref(access), place, address), 0)
         self.assertEqual(access.value, 1)
 
         free = torch.cuda.mem_get_info()[0]

@@ -42,15 +42,12 @@ class Basics(gpu_case.Case):
         gpurt.torch.attach(torch.cuda.default_stream())
         gpurt.torch.attach(torch.cuda.Stream(priority=-1))
         with self.assertRaisesRegex(gpurt.Error, "external stream"):
-            gpurt.torch.attach(
-                torch.cuda.ExternalStream(torch.cuda.Stream().cuda_stream)
-            )
+            gpurt.torch.attach(torch.cuda.ExternalStream(torch.cuda.Stream().cuda_stream))
 
     def test_out_of_memory_is_pytorchs_error_with_our_message(self) -> None:
         kept = filled(1024, 7)
         with self.assertRaisesRegex(
-            torch.OutOfMemoryError,
-            "^CUDA out of memory. .*1.50 GiB requested.*GPURT_MEMORY",
+            torch.OutOfMemoryError, "^CUDA out of memory. .*1.50 GiB requested.*GPURT_MEMORY"
         ):
             filled(1536, 0)
         self.assertEqual(kept[-1].item(), 7)
@@ -59,9 +56,7 @@ class Basics(gpu_case.Case):
 
     def test_out_of_memory_crosses_from_the_autograd_thread(self) -> None:
         weights = torch.ones(300 * MIB, device="cuda", requires_grad=True)
-        with self.assertRaisesRegex(
-            torch.OutOfMemoryError, "out of device memory on device 0"
-        ):
+        with self.assertRaisesRegex(torch.OutOfMemoryError, "out of device memory on device 0"):
             weights[0].backward()
 
     def test_pytorchs_viewer_reads_a_snapshot(self) -> None:
@@ -98,9 +93,7 @@ class Basics(gpu_case.Case):
             (torch.cuda.memory_reserved() + 300 * MIB) / total
         )
         kept = filled(200, 1)
-        with self.assertRaisesRegex(
-            torch.OutOfMemoryError, "memory fraction is the cause"
-        ):
+        with self.assertRaisesRegex(torch.OutOfMemoryError, "memory fraction is the cause"):
             filled(200, 2)
         torch.cuda.set_per_process_memory_fraction(1.0)
         self.assertEqual((filled(200, 2) + kept)[-1].item(), 3)

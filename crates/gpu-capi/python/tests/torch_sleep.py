@@ -19,23 +19,14 @@ class Regions(gpu_case.Case):
     def test_a_sleeping_tensor_leaves_the_statistics_and_comes_back(self) -> None:
         before = figures()
         with gpurt.region("statistics"):
-            kept, freed, small = (
-                filled(64, 1),
-                filled(32, 2),
-                torch.ones(3, device="cuda"),
-            )
+            kept, freed, small = filled(64, 1), filled(32, 2), torch.ones(3, device="cuda")
         awake = figures()
         self.assertEqual(awake[0], before[0] + 96 * MIB + 512)
-        self.assertEqual(
-            awake[1], before[1] + gpurt.region_statistics("statistics").held
-        )
+        self.assertEqual(awake[1], before[1] + gpurt.region_statistics("statistics").held)
 
         gpurt.sleep("statistics")
         self.assertEqual(figures(), before)
-        with (
-            gpurt.region("statistics"),
-            self.assertRaisesRegex(RuntimeError, "is asleep"),
-        ):
+        with gpurt.region("statistics"), self.assertRaisesRegex(RuntimeError, "is asleep"):
             filled(1, 1)
         del freed
         self.assertEqual(figures(), before)
@@ -84,24 +75,14 @@ class Graphs(gpu_case.Case):
                     gpurt.sleep(name)
         gpurt.sleep("second", "unchanged")
         for turn in range(4):
-            (sleeping, waking), scale = [
-                (("first", "second"), 3),
-                (("second", "first"), 2),
-            ][turn % 2]
+            (sleeping, waking), scale = [(("first", "second"), 3), (("second", "first"), 2)][turn % 2]
             gpurt.swap(sleeping, waking, "unchanged")
             tokens.add_(9 * MIB)
             graphs[waking].replay()
             self.assertTrue(torch.equal(outputs[waking], tokens * scale + 1))
 
         segments = torch.cuda.memory_snapshot()
-        self.assertEqual(
-            sum(each["total_size"] for each in segments), torch.cuda.memory_reserved()
-        )
-        self.assertEqual(
-            sum(each["allocated_size"] for each in segments),
-            torch.cuda.memory_allocated(),
-        )
+        self.assertEqual(sum(each["total_size"] for each in segments), torch.cuda.memory_reserved())
+        self.assertEqual(sum(each["allocated_size"] for each in segments), torch.cuda.memory_allocated())
         tables.clear()
-        self.assertEqual(
-            [gpurt.region_statistics(name).host for name in graphs], [0, 0]
-        )
+        self.assertEqual([gpurt.region_statistics(name).host for name in graphs], [0, 0])

@@ -43,11 +43,7 @@ def _install() -> None:
     try:
         importlib.import_module("gpurt._torch_install").install()
     except (ImportError, RuntimeError) as error:
-        warnings.warn(
-            f"gpurt is not in use in this process: {error}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        warnings.warn(f"gpurt is not in use in this process: {error}", RuntimeWarning, stacklevel=2)
 
 
 def _run_the_hidden_one() -> None:
@@ -55,9 +51,7 @@ def _run_the_hidden_one() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     folders = [os.path.abspath(folder) for folder in sys.path]
     later = folders[folders.index(here) + 1 :]
-    spec = importlib.machinery.PathFinder.find_spec(
-        __name__, [it for it in later if it != here]
-    )
+    spec = importlib.machinery.PathFinder.find_spec(__name__, [it for it in later if it != here])
     if spec is not None and spec.loader is not None:
         sys.modules[__name__] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[__name__])
