@@ -45,6 +45,7 @@ fn rejects_a_missing_device(rig: &Rig) -> Outcome {
         status(rig.properties(missing)),
         status(rig.context(missing)),
         status(rig.context_is_active(missing)),
+        status(rig.device_uuid(missing)),
         status(unsafe { rig.stream_device(missing, RawStream::LEGACY) }),
         status(rig.memory_info(missing)),
         status(rig.synchronize(missing)),
@@ -57,7 +58,7 @@ fn rejects_a_missing_device(rig: &Rig) -> Outcome {
         status(rig.reserve(missing, 2 * MIB)),
         status(rig.page_create(missing, 2 * MIB)),
     ];
-    assert_eq!(statuses, [Status::INVALID_DEVICE; 14]);
+    assert_eq!(statuses, [Status::INVALID_DEVICE; 15]);
     Ok(())
 }
 

@@ -9,7 +9,8 @@ on_both!(
     a_page_keeps_its_bytes_while_unmapped,
     a_mapping_keeps_a_released_page,
     one_unmap_spans_pages_of_different_sizes,
-    an_address_lies_in_one_mapping_or_one_allocation,
+    an_address_lies_in_one_mapping,
+    rejects_taking_a_plain_allocation_for_a_mapping,
     rejects_sizes_off_the_granularity,
     rejects_a_page_larger_than_the_device,
     rejects_mapping_part_of_a_page,
@@ -39,12 +40,18 @@ fn work_spans_adjacent_mappings(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn an_address_lies_in_one_mapping_or_one_allocation(rig: &Rig) -> Outcome {
+fn an_address_lies_in_one_mapping(rig: &Rig) -> Outcome {
     let size = rig.page_granularity(0)?;
     let first = rig.window(&[rig.page(size), rig.page(size)], size);
     for start in [first, first + size as u64] {
         assert_eq!(rig.allocation_at(0, start + 100)?, Allocation::new(start, size, true));
     }
+    Ok(())
+}
+
+/// CUDA tells the two apart only by failing to retain a page.
+fn rejects_taking_a_plain_allocation_for_a_mapping(rig: &Rig) -> Outcome {
+    let size = rig.page_granularity(0)?;
     let plain = rig.allocate(0, MemoryKind::Device, 3 * size)?;
     let found = rig.allocation_at(0, plain + size as u64);
     unsafe { rig.free(0, MemoryKind::Device, plain) }?;

@@ -20,7 +20,6 @@ on_both!(
 fn a_device_keeps_its_uuid(rig: &Rig) -> Outcome {
     assert_ne!(rig.device_uuid(0)?, [0; 16]);
     assert_eq!(rig.device_uuid(0)?, rig.device_uuid(0)?);
-    assert_eq!(status(rig.device_uuid(rig.device_count())), Status::INVALID_DEVICE);
     Ok(())
 }
 
