@@ -22,8 +22,12 @@ pub enum Error {
     NoSuchBlock { block: u32, blocks: usize },
     /// A block has no memory.
     BlockNotCommitted { block: u32 },
-    /// A block is out on a lease, or was named twice.
+    /// A block is out on a lease.
     BlockTaken { block: u32 },
+    /// A block stands twice in the list of those to take.
+    BlockRepeated { block: u32 },
+    /// A lease has fewer blocks than a position needs.
+    NoSuchPosition { position: usize, blocks: usize },
     /// A graph uses a lease that has ended.
     GivenBack { first_block: u32 },
     /// Two leases of a copy have blocks of different lengths.
@@ -52,7 +56,13 @@ impl fmt::Display for Error {
             Self::BlockNotCommitted { block } => {
                 write!(f, "block {block} is not committed: call `commit` first")
             }
-            Self::BlockTaken { block } => write!(f, "block {block} has already been taken"),
+            Self::BlockTaken { block } => write!(f, "block {block} is out on a lease: give that back first"),
+            Self::BlockRepeated { block } => write!(f, "block {block} is listed twice"),
+            Self::NoSuchPosition { position, blocks } => write!(
+                f,
+                "a lease of {blocks} has no position {position}: its blocks are counted by their place in \
+                 its list, and not by their numbers"
+            ),
             Self::GivenBack { first_block } => write!(
                 f,
                 "the graph uses a lease, of block {first_block} and any others, that has been given back"
@@ -60,11 +70,16 @@ impl fmt::Display for Error {
             Self::BlockLengthMismatch { from, to } => {
                 write!(f, "blocks of {from} elements cannot be copied to blocks of {to}")
             }
-            Self::BadBlocks { len, block_len } => write!(
-                f,
-                "{len} elements do not make whole blocks of {block_len}, or make more than {}",
-                u32::MAX
-            ),
+            Self::BadBlocks { len, block_len } => match len.checked_div(*block_len) {
+                None => f.write_str("a block cannot have 0 elements"),
+                Some(blocks) if u32::try_from(blocks).is_err() => {
+                    write!(f, "{blocks} blocks are more than the {} that a pool can number", u32::MAX)
+                }
+                Some(_) if len % block_len == 0 => {
+                    write!(f, "a block of {block_len} elements is too large")
+                }
+                Some(_) => write!(f, "{len} elements do not make whole blocks of {block_len}"),
+            },
             Self::EmptyElement => f.write_str("elements of 0 bytes have no addresses"),
             Self::NotGrowable => f.write_str(
                 "the pool lies on an ordinary buffer: make it with `BlockPool::growable` to change its size",

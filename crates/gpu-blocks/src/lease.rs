@@ -157,9 +157,8 @@ impl<T: Pod, K: Kind> Lease<T, K> {
     }
 
     fn elements(&self, position: usize) -> Result<std::ops::Range<usize>> {
-        let (start, end, len) = (position, position.saturating_add(1), self.blocks.len());
-        let block =
-            self.blocks.get(position).ok_or(gpu_core::Error::OutOfBounds { start, end, len })?;
+        let blocks = self.blocks.len();
+        let block = self.blocks.get(position).ok_or(Error::NoSuchPosition { position, blocks })?;
         Ok(scaled(&(*block as usize..*block as usize + 1), self.block_len))
     }
 }
@@ -172,7 +171,7 @@ fn runs(blocks: &[u32], capacity: usize) -> Result<Vec<Run>> {
         let number = block as usize;
         match runs.last_mut() {
             _ if number >= capacity => return Err(Error::NoSuchBlock { block, blocks: capacity }),
-            Some(last) if last.end > number => return Err(Error::BlockTaken { block }),
+            Some(last) if last.end > number => return Err(Error::BlockRepeated { block }),
             Some(last) if last.end == number => last.end += 1,
             _ => runs.push(number..number + 1),
         }

@@ -17,7 +17,7 @@ use std::{env, io};
 use clap::Parser;
 use terminal::{printable, tell};
 
-/// Lists GPUs, measures copies, replays a job's allocations, and explains stuck collectives
+/// Runs programs on gpurt, holds models, measures allocators and copies, and explains stuck collectives
 #[derive(Parser)]
 #[command(name = "gpurt", version)]
 enum Command {

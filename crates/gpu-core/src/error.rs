@@ -97,7 +97,7 @@ impl fmt::Display for Error {
             Self::Asleep { region } => write!(f, "the region {region:?} is asleep: wake it first"),
             Self::RegionInUse { region, uses } => write!(
                 f,
-                "the region {region:?} cannot sleep while {uses} uses of its memory are open: let \
+                "the region {region:?} cannot sleep while its memory has open uses ({uses}): let \
                  each `Access`, batch and copy end first"
             ),
             Self::OutOfMemory(error) => error.fmt(f),

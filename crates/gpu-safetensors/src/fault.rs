@@ -31,6 +31,8 @@ pub enum Fault {
     MissingShard { shard: String },
     /// The index puts a tensor in a shard that lacks it.
     NotInShard { tensor: String, shard: String },
+    /// The file begins as those of another format do.
+    OtherFormat { format: &'static str },
 }
 
 impl fmt::Display for Fault {
@@ -51,6 +53,9 @@ impl fmt::Display for Fault {
                 "a header or index of {bytes} bytes is over the limit of {MOST_HEADER_BYTES}"
             ),
             Self::LfsPointer => f.write_str("it is only a Git LFS pointer: run `git lfs pull`"),
+            Self::OtherFormat { format } => {
+                write!(f, "it is not a safetensors file, and seems to be {format}")
+            }
             Self::Json { message } => write!(f, "its JSON is not valid: {}", Printable(message)),
             Self::WrongSize { tensor, start, end, needed } => {
                 write!(f, "tensor {} lies from byte {start} to {end}, but ", Quoted(tensor))?;

@@ -120,10 +120,23 @@ fn header_length(prefix: &[u8], file_bytes: u64) -> Result<u64, Fault> {
     let bytes = prefix.iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte));
     match bytes.saturating_add(PREFIX as u64) {
         _ if prefix == b"version " => Err(Fault::LfsPointer),
-        _ if bytes > MOST_HEADER_BYTES => Err(Fault::TooLarge { bytes }),
+        _ if bytes > MOST_HEADER_BYTES => {
+            Err(other_format(prefix).unwrap_or(Fault::TooLarge { bytes }))
+        }
         needed if needed > file_bytes => Err(Fault::CutHeader { needed, file_bytes }),
         _ => Ok(bytes),
     }
+}
+
+/// Recognises the other files that models come in by their first bytes.
+fn other_format(prefix: &[u8]) -> Option<Fault> {
+    let format = match prefix {
+        [b'G', b'G', b'U', b'F', ..] => "GGUF",
+        [b'P', b'K', 3, 4, ..] => "a zip archive, as `torch.save` writes",
+        [0x80, 2..=5, ..] => "a Python pickle",
+        _ => return None,
+    };
+    Some(Fault::OtherFormat { format })
 }
 
 /// Opens a file and gives its length. Anything else is refused unopened, since a pipe would block.

@@ -44,6 +44,10 @@ impl Claim {
             }
             make_private(folder)?;
         }
+        if path.parent().is_some_and(|folder| matches!(folder.try_exists(), Ok(false))) {
+            let why = "its folder does not exist, and a name with `/` is taken as a socket's path";
+            return Err(Error::BadName { name: path.to_owned(), why });
+        }
         let mut lock_path = path.to_owned();
         lock_path.as_mut_os_string().push(".lock");
         let socket = socket::new()?;

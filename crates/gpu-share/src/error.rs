@@ -82,7 +82,7 @@ pub enum Error {
     #[error("a graph uses {name:?}, and must be dropped before that is shared")]
     InGraph { name: String },
     /// This side does not hold enough unused blocks.
-    #[error("{wanted} blocks of {name:?} were asked for, and this side has {free} free")]
+    #[error("this side has too few free blocks of {name:?}: {free}, against {wanted} asked for")]
     TooFewBlocks { name: String, wanted: usize, free: usize },
     /// A send was refused. Nothing was sent, and the channel still works.
     #[error("cannot send: {why}")]

@@ -46,7 +46,7 @@ on_both! {
         let pool = numbered(&heap, 8, &stream)?;
         let mut lease = pool.take(&[5, 2])?;
         refused!(pool.take(&[0, 1, 2, 3]), Error::BlockTaken { block: 2 });
-        refused!(pool.take(&[1, 3, 1]), Error::BlockTaken { block: 1 });
+        refused!(pool.take(&[1, 3, 1]), Error::BlockRepeated { block: 1 });
         refused!(pool.take(&[0, 8]), Error::NoSuchBlock { block: 8, blocks: 8 });
         refused!(pool.take(&[u32::MAX]), Error::NoSuchBlock { .. });
         let held = (0..9).map(|block| pool.contains(block)).collect::<Result<Vec<_>>>()?;
@@ -154,10 +154,23 @@ on_both! {
         mismatch(lease.gather(&mut [0; 3 * BLOCK], &stream));
         mismatch(lease.scatter(&[0; BLOCK], &stream));
         refused!(lease.copy_to(&mut other.take(&[0])?, &stream), Error::BlockLengthMismatch { .. });
-        refused!(lease.view(2), Error::Core(CoreError::OutOfBounds { len: 2, .. }));
+        refused!(lease.view(2), Error::NoSuchPosition { position: 2, blocks: 2 });
         let file = tempfile::tempfile()?;
         refused!(lease.read_file(&file, 0, &stream), Error::Copy(CopyError::ShortFile { .. }));
         refused!(lease.write_file(&file, u64::MAX - 1, &stream), Error::Copy(_));
         assert_eq!(values(&mut lease, &stream)?, [0, 1]);
+    }
+}
+
+#[test]
+fn bad_blocks_are_told_by_their_one_cause() {
+    for (len, block_len, cause) in [
+        (0, 0, "0 elements"),
+        (1 << 33, 2, "4294967296 blocks"),
+        (0, usize::MAX, "too large"),
+        (7, 2, "whole blocks of 2"),
+    ] {
+        let message = Error::BadBlocks { len, block_len }.to_string();
+        assert!(message.contains(cause), "{message}");
     }
 }

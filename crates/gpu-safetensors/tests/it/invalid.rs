@@ -61,6 +61,19 @@ fn a_huge_header_is_refused_unread() {
 }
 
 #[test]
+fn another_format_is_named() {
+    for (start, name) in [
+        (b"GGUF\x03\0\0\0", "GGUF"),
+        (b"PK\x03\x04\0\0\x08\x08", "zip"),
+        (b"\x80\x02\x8a\x0al\xfc\x9cF", "pickle"),
+    ] {
+        assert!(matches!(fault(start), Fault::OtherFormat { format } if format.contains(name)));
+    }
+    // A header of 640 bytes begins as a pickle does.
+    assert_eq!(fault(&640u64.to_le_bytes()), Fault::CutHeader { needed: 648, file_bytes: 8 });
+}
+
+#[test]
 fn names_in_messages_stay_short_text() {
     let named = r#"{"\u001b[2J\n\u202e":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}"#;
     let long = named.replace(r"\n", &"x".repeat(9000));

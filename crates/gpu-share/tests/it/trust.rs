@@ -87,6 +87,10 @@ fn a_bad_name_is_refused_and_no_file_is_removed() {
         for name in ["", "..", "a/", "a\0b", "a.lock", &"a".repeat(200)] {
             fails!(Endpoint::new(name), Error::BadName { .. });
         }
+        fails!(
+            Endpoint::new(world.folder.path().join("meta/llama"))?.listen(),
+            Error::BadName { .. }
+        );
         for file in ["name", "name.lock"].map(|name| world.folder.path().join(name)) {
             fs::write(&file, "data")?;
             fails!(world.endpoint.listen(), Error::BadName { .. });
