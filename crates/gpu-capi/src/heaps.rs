@@ -16,6 +16,9 @@ pub(crate) const MOST_DEVICES: usize = 128;
 /// As with PyTorch's and CuPy's allocators. A texture over linear memory needs as much.
 pub(crate) const ALIGNMENT: usize = 512;
 
+/// A heap rounds its limit up to a multiple of this, its smallest page.
+pub(crate) const LIMIT_STEP: usize = 2 << 20;
+
 /// Never dropped: callers free during exit, in an order that nobody controls.
 static HEAPS: [OnceLock<Box<DeviceHeap>>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
 static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();

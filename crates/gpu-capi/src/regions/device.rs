@@ -6,7 +6,7 @@ use gpu_alloc::{Error, MemoryKind, OutOfMemory, RawHeap, RawHoldings};
 
 use super::named::{Part, parts_on};
 use crate::failure::Failure;
-use crate::heaps::heap;
+use crate::heaps::{LIMIT_STEP, heap};
 use crate::tensors::{blame_fraction, fraction_limit, note_regions};
 
 fn total(holdings: RawHoldings) -> usize {
@@ -84,8 +84,7 @@ impl Part {
         let limits = self.limit.into_iter().chain(fraction_limit(self.device));
         let Some(limit) = limits.min_by_key(|limit| limit.bytes) else { return Ok(()) };
         let need = total(self.raw.holdings()?);
-        // A heap rounds its limit up to a page.
-        if (self.held_by_others()? + need).saturating_sub(limit.bytes) < 2 << 20 {
+        if (self.held_by_others()? + need).saturating_sub(limit.bytes) < LIMIT_STEP {
             return Ok(());
         }
         let device = self.region.device().ordinal();

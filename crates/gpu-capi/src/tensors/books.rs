@@ -8,10 +8,8 @@ use gpu_alloc::{Address, Limit, RawHoldings, RawStream};
 
 use super::figures::Figures;
 use super::segments::Segment;
+use crate::heaps::LIMIT_STEP;
 use crate::regions::Part;
-
-/// The least that a heap grows by.
-const PAGE: usize = 2 << 20;
 
 /// The region that a block is in, or none for the device's heap.
 pub(super) type InRegion = Option<&'static Part>;
@@ -62,7 +60,7 @@ impl DeviceBooks {
     /// its limit up and PyTorch never passes its own.
     pub(super) fn room(&self) -> Option<usize> {
         let left = self.limit?.saturating_sub(self.figures.reserved_beside());
-        Some(left - left % PAGE)
+        Some(left - left % LIMIT_STEP)
     }
 }
 
