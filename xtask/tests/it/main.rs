@@ -118,5 +118,8 @@ fn the_sanitizer_fails_the_run_for_anything_but_not_ready() {
     let text = with_errors(1).expect(&["--sanitize"], true, "2 passed, 0 failed, 0 skipped");
     assert!(text.contains("api errors: explicit\ntest m::copies"), "{text}");
     assert!(text.contains("api errors: no\ntest m::rejects_zero"), "{text}");
+    let probing = with_errors(1).program("gpu-sim.it", "m::probes_zero::cuda");
+    let text = probing.expect(&["--sanitize"], true, "1 passed, 0 failed, 0 skipped");
+    assert!(text.contains("api errors: no\ntest m::probes_zero"), "{text}");
     with_errors(2).expect(&["--sanitize"], false, "2 passed, 2 failed, 0 skipped");
 }

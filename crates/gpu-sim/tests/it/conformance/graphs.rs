@@ -17,8 +17,8 @@ on_both!(
     rejects_a_branch_that_never_joins,
     rejects_capturing_twice_or_the_legacy_stream,
     a_capture_is_empty_until_it_has_work,
-    rejects_a_query_in_a_strict_capture_unless_the_thread_is_relaxed,
-    rejects_asking_the_legacy_stream_beside_a_capture_that_it_would_wait_for,
+    probes_a_strict_capture_with_and_without_a_relaxed_thread,
+    probes_the_legacy_stream_for_a_capture_that_it_would_wait_for,
 );
 
 fn end(rig: &Rig, stream: RawStream) -> RawGraph {
@@ -154,7 +154,7 @@ fn a_capture_is_empty_until_it_has_work(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn rejects_a_query_in_a_strict_capture_unless_the_thread_is_relaxed(rig: &Rig) -> Outcome {
+fn probes_a_strict_capture_with_and_without_a_relaxed_thread(rig: &Rig) -> Outcome {
     let (stream, event) = (rig.stream(), rig.recorded(rig.stream()));
     let query = || status(unsafe { rig.event_query(0, event) });
     for mode in [CaptureMode::Global, CaptureMode::ThreadLocal] {
@@ -176,7 +176,7 @@ fn rejects_a_query_in_a_strict_capture_unless_the_thread_is_relaxed(rig: &Rig) -
     Ok(())
 }
 
-fn rejects_asking_the_legacy_stream_beside_a_capture_that_it_would_wait_for(rig: &Rig) -> Outcome {
+fn probes_the_legacy_stream_for_a_capture_that_it_would_wait_for(rig: &Rig) -> Outcome {
     let ask =
         || unsafe { rig.stream_is_capturing(0, RawStream::LEGACY) }.map_err(|error| error.status);
     for (stream, expected) in

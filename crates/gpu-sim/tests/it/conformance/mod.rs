@@ -1,5 +1,6 @@
 //! What the simulator and CUDA must agree on. Cases share a process on CUDA, so none may break the
-//! context or count on how much memory is free. Those that make a call fail start with `rejects_`.
+//! context or count on how much memory is free. Those that make a call fail start with `rejects_`, or
+//! with `probes_` if the failure is only an answer, which the simulator must not report.
 
 use std::sync::Arc;
 

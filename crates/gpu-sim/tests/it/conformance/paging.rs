@@ -10,7 +10,7 @@ on_both!(
     a_mapping_keeps_a_released_page,
     one_unmap_spans_pages_of_different_sizes,
     an_address_lies_in_one_mapping,
-    rejects_taking_a_plain_allocation_for_a_mapping,
+    probes_a_plain_allocation_and_finds_no_mapping,
     rejects_sizes_off_the_granularity,
     rejects_a_page_larger_than_the_device,
     rejects_mapping_part_of_a_page,
@@ -50,7 +50,7 @@ fn an_address_lies_in_one_mapping(rig: &Rig) -> Outcome {
 }
 
 /// CUDA tells the two apart only by failing to retain a page.
-fn rejects_taking_a_plain_allocation_for_a_mapping(rig: &Rig) -> Outcome {
+fn probes_a_plain_allocation_and_finds_no_mapping(rig: &Rig) -> Outcome {
     let size = rig.page_granularity(0)?;
     let plain = rig.allocate(0, MemoryKind::Device, 3 * size)?;
     let found = rig.allocation_at(0, plain + size as u64);
