@@ -8,7 +8,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use gpu_core::internal::RelaxedMode;
 use gpu_core::sys::Address;
 use gpu_core::{Error, Result, Stream};
 
@@ -98,8 +97,7 @@ impl<K: Kind> PagedRange<K> {
         let page = page.ok_or_else(|| self.request.out_of_memory(&self.memory, None))?;
         // A block is ready only in its stream's order. An adaptor may have queued work on this one, or
         // another thread may have made the page, used it and freed it meanwhile.
-        let _relaxed = RelaxedMode::if_shared(self.stream.device());
-        if !self.stream.is_idle()? {
+        if !self.stream.is_idle_relaxed()? {
             self.stream.quiesce()?;
         }
         Ok(page)

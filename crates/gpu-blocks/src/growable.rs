@@ -7,12 +7,13 @@ use std::sync::Arc;
 use gpu_alloc::{
     Access, Address, Buffer, Kind, Memory, OnDevice, PagedRange, Pod, Request, View, ViewMut,
 };
+use gpu_core::internal::within;
 use gpu_core::{Device, Stream};
 
 use crate::commitment::Commitment;
 use crate::holder::{Identity, Source, guard_of};
 use crate::pages::Pages;
-use crate::ranges::{scaled, within};
+use crate::ranges::scaled;
 use crate::{Error, Mapper, Result};
 
 /// Mapping a page costs the same whatever its size, but memory comes and goes only in whole pages. So by

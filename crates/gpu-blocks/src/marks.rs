@@ -32,11 +32,6 @@ impl Mark {
     }
 }
 
-fn is_idle(stream: &Stream) -> Result<bool> {
-    let _relaxed = RelaxedMode::if_shared(stream.device());
-    stream.is_idle()
-}
-
 /// At most one point in each of some streams.
 #[derive(Clone, Default)]
 pub(crate) struct Marks(Vec<Arc<Mark>>);
@@ -159,7 +154,7 @@ impl Users {
     pub(crate) fn are_idle(&self) -> Result<bool> {
         let has_run = |user: &User| match &user.end {
             Some(end) => end.are_complete(),
-            None => is_idle(&user.stream.upgrade()),
+            None => user.stream.upgrade().is_idle_relaxed(),
         };
         self.0.iter().try_fold(true, |all, user| Ok(all && has_run(user)?))
     }

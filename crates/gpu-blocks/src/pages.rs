@@ -10,11 +10,11 @@ use std::ops::{Range, RangeBounds};
 use std::sync::{Arc, Mutex, Weak};
 
 use gpu_alloc::{HeapPage, Kind, MemoryKind, OnDevice, PagedRange, Request};
-use gpu_core::internal::{RelaxedMode, ignore_poison, twice};
+use gpu_core::internal::{RelaxedMode, ignore_poison, twice, within};
 
 use crate::Result;
 use crate::holder::locked;
-use crate::ranges::{scaled, within};
+use crate::ranges::scaled;
 
 /// Whoever drops it must first order all work on its pages before the end of the range's stream.
 pub(crate) struct Pages<K: Kind> {

@@ -5,11 +5,12 @@ use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use gpu_alloc::{Access, Address, Buffer, Kind, Memory, OnDevice, Pod};
+use gpu_core::internal::within;
 use gpu_core::{Device, Stream};
 
 use crate::holder::{Holder, Identity, Source, guard_of};
 use crate::ledger::{Backing, Ledger};
-use crate::ranges::{scaled, within};
+use crate::ranges::scaled;
 use crate::{Error, GrowableBuffer, Lease, Mapper, Result};
 
 /// Equal blocks in one address range, each of which is in the pool or out on a [`Lease`].

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
 use crate::Stream;
-use crate::internal::RelaxedMode;
 
 /// A handle that keeps a stream alive and can tell when only its own kind are left.
 ///
@@ -54,12 +53,8 @@ impl PassiveStream {
 
     /// Whether it is abandoned and all of its work has run. A failure of the driver counts as no.
     pub fn is_finished(&self) -> bool {
-        self.is_abandoned() && {
-            let stream = self.upgrade();
-            let _relaxed = RelaxedMode::if_shared(stream.device());
-            // This refuses a capturing stream, and leaves its capture alone.
-            matches!(stream.is_idle(), Ok(true))
-        }
+        // The query refuses a capturing stream, and leaves its capture alone.
+        self.is_abandoned() && matches!(self.upgrade().is_idle_relaxed(), Ok(true))
     }
 
     /// As [`Stream::is_borrowed`].

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use gpu_sys::{EventFlags, RawEvent, RawStream};
 
 use crate::callback::Callbacks;
+use crate::foreign::RelaxedMode;
 use crate::handle::Handle;
 use crate::passive::Passives;
 use crate::stream_index::StreamIndex;
@@ -183,6 +184,13 @@ impl Stream {
         self.expect_no_foreign_capture("asking whether a stream is idle")?;
         // SAFETY: the stream lives as long as `self`.
         Ok(unsafe { self.device().driver()?.stream_query(self.ordinal(), self.raw_internal()) }?)
+    }
+
+    /// As [`is_idle`](Self::is_idle), and another library's capture of some other stream stays valid.
+    #[doc(hidden)]
+    pub fn is_idle_relaxed(&self) -> Result<bool> {
+        let _relaxed = RelaxedMode::if_shared(self.device());
+        self.is_idle()
     }
 
     /// Whether its work is going into a graph rather than running, in any library's capture. The

@@ -8,7 +8,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use gpu_alloc::Buffer;
-use gpu_core::internal::{Reclaim, RelaxedMode, ignore_poison, lock, or_leak};
+use gpu_core::internal::{Reclaim, ignore_poison, lock, or_leak};
 use gpu_core::sys::{DriverError, MemoryKind, PageOptions, RawPage, Status};
 use gpu_core::{Limit, OutOfMemory};
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -121,9 +121,8 @@ impl Segment {
         // A server may make a stream for each request.
         let mut finished = Vec::new();
         if users.len() >= users.capacity().max(FEW_USERS) {
-            let _relaxed = RelaxedMode::if_shared(self.device());
             let is_finished = |user: &mut Arc<Stream>| {
-                Arc::get_mut(user).is_some_and(|user| user.is_idle().unwrap_or(false))
+                Arc::get_mut(user).is_some_and(|user| user.is_idle_relaxed().unwrap_or(false))
             };
             finished.extend(users.extract_if(.., is_finished));
             let kept = users.len();

@@ -2,11 +2,11 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use gpu_core::internal::Permit;
+use gpu_core::internal::{Permit, within};
 use gpu_core::sys::Address;
 use gpu_core::{Error, Result};
 use gpu_event::Event;
@@ -43,27 +43,9 @@ impl<'a> Span<'a> {
         len: usize,
         range: impl RangeBounds<usize>,
     ) -> Result<(Self, usize)> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => Some(start),
-            Bound::Excluded(&start) => start.checked_add(1),
-            Bound::Unbounded => Some(0),
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end.checked_add(1),
-            Bound::Excluded(&end) => Some(end),
-            Bound::Unbounded => Some(len),
-        };
-        match (start, end) {
-            (Some(start), Some(end)) if start <= end && end <= len => {
-                let address = self.address + (start * size_of::<T>()) as Address;
-                Ok((Self { address, bytes: (end - start) * size_of::<T>(), ..self }, end - start))
-            }
-            _ => Err(Error::OutOfBounds {
-                start: start.unwrap_or(usize::MAX),
-                end: end.unwrap_or(usize::MAX),
-                len,
-            }),
-        }
+        let range = within(range, len)?;
+        let address = self.address + (range.start * size_of::<T>()) as Address;
+        Ok((Self { address, bytes: range.len() * size_of::<T>(), ..self }, range.len()))
     }
 
     pub(super) fn describe<T, K: Kind>(
