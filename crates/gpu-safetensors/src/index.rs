@@ -53,15 +53,17 @@ fn parse(text: &[u8]) -> Result<BTreeMap<String, Vec<String>>, Fault> {
     #[derive(Deserialize)]
     #[serde(expecting = "an object with a `weight_map`")]
     struct Index {
-        weight_map: Members<String>,
+        weight_map: Option<Members<String>>,
     }
 
     if text.starts_with(b"version https://git-lfs") {
         return Err(Fault::LfsPointer);
     }
     let index: Index = json::parse(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text))?;
+    let format = "JSON with no `weight_map`, such as a model's settings: open the model's folder";
+    let weight_map = index.weight_map.ok_or(Fault::OtherFormat { format })?;
     let mut shards = BTreeMap::<String, Vec<String>>::new();
-    for (tensor, shard) in index.weight_map.members {
+    for (tensor, shard) in weight_map.members {
         if !stays_inside(&shard) {
             return Err(Fault::ShardOutsideFolder { shard });
         }

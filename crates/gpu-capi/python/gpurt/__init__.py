@@ -11,6 +11,8 @@ from ._heap import Statistics, save_snapshot, statistics, trim
 from ._library import Error
 from ._regions import OutOfMemoryError, RegionStatistics, region, region_statistics, sleep, swap, wake
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Error",
     "OutOfMemoryError",

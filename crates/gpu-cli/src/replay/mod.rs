@@ -128,7 +128,7 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let mut failed = Vec::new();
     for Row { allocator, outcome } in &rows {
         if let Err(error) = outcome {
-            tell(&format!("{allocator}: {error}"));
+            tell(&format!("{allocator}: {}", report::message(error)));
             failed.push(*allocator);
         }
     }

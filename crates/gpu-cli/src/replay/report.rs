@@ -85,10 +85,15 @@ impl Report<'_> {
                 "warm_ns_per_op": measured.map(|m| m.warm_ns_per_op),
                 "warm_passes": measured.map(|m| m.warm_passes),
                 "warm_driver_calls": measured.map(|m| m.warm_driver_calls),
-                "error": error.map(Error::to_string),
+                "error": error.map(message),
                 "out_of_memory": error.is_some_and(Error::is_out_of_memory),
             })
         });
         writeln!(out, "{:#}", objects.collect::<Value>())
     }
+}
+
+/// The error's text. Its advice names the Rust method `limit`, which is a flag to this command's user.
+pub(super) fn message(error: &Error) -> String {
+    error.to_string().replace("`limit`", "--limit")
 }

@@ -73,6 +73,7 @@ fn running_out_of_memory_fails_and_keeps_every_row() {
     }
     let run = folder.gpurt("replay job.csv --limit 80MiB").exits(1);
     assert_eq!(run.out.matches("out of memory").count(), 4, "{}", run.out);
+    assert_eq!(run.err.matches("raise the size given to --limit").count(), 4, "{}", run.err);
     folder.gpurt("replay job.csv --limit 1GiB").exits(0);
 }
 

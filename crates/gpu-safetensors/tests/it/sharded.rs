@@ -72,6 +72,8 @@ fn a_shard_that_is_missing_cut_or_wrong_is_named() {
     assert!(message.contains(&format!("{shard}\": the file is cut short")), "{message}");
     std::fs::remove_file(folder.join(&shard)).unwrap();
     assert_eq!(fault_of(&index), Fault::MissingShard { shard });
+    let settings = fault_of(&folder.write("config.json", r#"{"hidden_size": 64}"#)).to_string();
+    assert!(settings.ends_with("open the model's folder"), "{settings}");
     assert!(fault_of(&folder.write(INDEX, "{}")).to_string().contains("`weight_map`"));
 }
 
