@@ -84,9 +84,10 @@ impl<T: Pod, K: Kind> GrowableBuffer<T, K> {
         if size_of::<T>() == 0 {
             return Err(Error::EmptyElement);
         }
-        let range = PagedRange::new(memory, Request::array::<T>(capacity)?.bytes(), page_bytes)?;
+        let bytes = Request::array::<T>(capacity)?.bytes();
+        let range = PagedRange::new(memory, bytes, page_bytes)?;
         // SAFETY: the range has room for them, and the result serves only to make the alias below.
-        let addresses = unsafe { range.addresses::<T>(capacity) }?;
+        let addresses = unsafe { range.addresses::<u8>(bytes) }?;
         let identity = Identity::new(addresses.address(), range.stream(), Source::Pages);
         let pages = Pages::new(range);
         let commitment = Commitment::new(identity, size_of::<T>(), &pages);
@@ -94,7 +95,8 @@ impl<T: Pod, K: Kind> GrowableBuffer<T, K> {
         // against it, and new pages have no earlier uses.
         let whole =
             unsafe { addresses.guarded_alias(pages.range.stream(), guard_of(&commitment)) }?;
-        Ok(Self { whole, commitment, pages })
+        // The driver aligns a range only for its smallest page, and an element may ask for more.
+        Ok(Self { whole: whole.into_cast()?, commitment, pages })
     }
 
     /// Gives the elements in `range` memory. Those that had some keep their values, and the others hold

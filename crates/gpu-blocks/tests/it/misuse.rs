@@ -280,3 +280,26 @@ fn no_call_spoils_a_foreign_capture_of_another_stream() {
         Ok(())
     });
 }
+
+#[test]
+fn no_element_of_a_growable_buffer_is_misaligned() {
+    #[derive(Clone, Copy)]
+    #[repr(C, align(0x400_0000))]
+    struct Huge([u8; 64 * MIB]);
+    // SAFETY: it is bytes, with no padding.
+    unsafe impl bytemuck::Zeroable for Huge {}
+    // SAFETY: likewise.
+    unsafe impl Pod for Huge {}
+
+    Rig::on_sim(Sim::builder(), |rig| {
+        let (heap, mut between) = (Heap::pinned(rig.device())?, Vec::new());
+        for _ in 0..4 {
+            between.push(paged(&heap, 1)?);
+            match GrowableBuffer::<Huge, _>::new(&heap, 1) {
+                Ok(buffer) => assert_eq!(buffer.address() % align_of::<Huge>() as Address, 0),
+                other => refused!(other, Error::Core(CoreError::BadCast { .. })),
+            }
+        }
+        Ok(())
+    });
+}
