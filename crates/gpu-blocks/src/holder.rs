@@ -17,7 +17,7 @@ use gpu_core::sys::Annotation;
 use gpu_core::{Result, Stream};
 use rangemap::RangeSet;
 
-use crate::marks::Marks;
+use crate::marks::{Marks, Retired};
 
 /// A holder's lock, whatever it guards.
 pub(crate) trait Lock {}
@@ -29,7 +29,7 @@ pub(crate) trait Holder: Send + Sync + 'static {
     fn identity(&self) -> &Identity;
 
     /// Checks and orders a use on `stream`, which is no capture's. No memory leaves until the result is dropped.
-    fn admit(&self, stream: &Stream, needs: &Needs) -> Admitted<'_>;
+    fn admit(&self, stream: &Stream, needs: &Needs, retired: &mut Retired) -> Admitted<'_>;
 
     /// Blocks for the work of earlier holders, before the host touches the memory.
     fn admit_host(&self) -> Result<()> {
@@ -127,7 +127,7 @@ impl<H: Holder> Guard for Watch<H> {
         let bound = (range == (0..0)).then_some(follows_all);
         let Some(capture) = stream.as_capture() else {
             let needs = Needs { follows_all, bound, ..Needs::default() };
-            return admit(&*self.0, stream, &needs).map(drop);
+            return admit(&*self.0, stream, &needs, &mut Retired::default()).map(drop);
         };
         let replays = capture.attachment(Replays::default)?;
         let (mut entries, new) =
@@ -161,15 +161,23 @@ type Entry = (Arc<dyn Holder>, Needs);
 
 impl Attachment for Replays {
     fn replay(&self, stream: &Stream, launch: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        // Declared before the locks, so that it is dropped after them.
+        let mut retired = Retired::default();
         let entries = locked(&self.0)?;
-        let locks = entries.values().map(|(holder, needs)| admit(&**holder, stream, needs));
+        let locks =
+            entries.values().map(|(holder, needs)| admit(&**holder, stream, needs, &mut retired));
         let _locks = locks.collect::<Result<Vec<_>>>()?;
         launch()
     }
 }
 
-fn admit<'a>(holder: &'a dyn Holder, stream: &Stream, needs: &Needs) -> Admitted<'a> {
-    let lock = holder.admit(stream, needs)?;
+fn admit<'a>(
+    holder: &'a dyn Holder,
+    stream: &Stream,
+    needs: &Needs,
+    retired: &mut Retired,
+) -> Admitted<'a> {
+    let lock = holder.admit(stream, needs, retired)?;
     needs.bound.into_iter().for_each(|write| holder.identity().announce_bound(write));
     Ok(lock)
 }

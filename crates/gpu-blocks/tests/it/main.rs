@@ -9,5 +9,6 @@ mod misuse;
 mod ordering;
 mod pool;
 mod programs;
+mod reentry;
 mod regions;
 mod serve;

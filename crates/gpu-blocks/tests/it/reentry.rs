@@ -1,0 +1,72 @@
+//! A pool or a lease may have the last handle of a borrowed stream, whose owner may hold a lease of that pool.
+
+use std::sync::mpsc::channel;
+use std::time::Duration;
+
+use gpu_blocks::*;
+use gpu_testkit::{Outcome, Rig, Schedule, Sim};
+
+use crate::kit::*;
+
+/// Runs `test` on the simulator, and fails rather than hangs if it deadlocks.
+fn without_deadlock(test: fn(&Rig) -> Outcome) {
+    let (done, outcome) = channel();
+    std::thread::spawn(move || {
+        Rig::on_sim(Sim::builder().schedule(Schedule::Manual), test);
+        done.send(())
+    });
+    outcome.recv_timeout(Duration::from_secs(20)).expect("the test ends, and passes");
+}
+
+/// A borrowed stream that keeps block 0 out of `pool` while it lives.
+fn holding_a_block(pool: &BlockPool<u32>) -> Result<Stream> {
+    let (theirs, lease) = (pool.device().stream()?, pool.take(&[0])?);
+    // SAFETY: the owner holds the stream.
+    Ok(unsafe { Stream::from_raw(pool.device(), theirs.raw(), (lease, theirs)) })
+}
+
+#[test]
+fn a_launch_may_end_a_lease() {
+    without_deadlock(|rig| {
+        let ([stream], heap) = (rig.streams(), Heap::new(rig.device())?);
+        let mut pool = BlockPool::new(&heap, 2, BLOCK)?;
+        pool.read_on(&holding_a_block(&pool)?)?;
+        pool.write_on(&stream)?;
+        assert!(pool.contains(0)?);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_replay_may_end_a_lease() {
+    without_deadlock(|rig| {
+        let ([stream], heap) = (rig.streams(), Heap::new(rig.device())?);
+        let pool = BlockPool::new(&heap, 2, BLOCK)?;
+        let mut lease = pool.take(&[1])?;
+        lease.read_on(&holding_a_block(&pool)?)?;
+        let (graph, ()) = stream.capture(|stream| -> Result<()> {
+            pool.read_on(stream)?;
+            Ok(lease.view_mut(0)?.fill_bytes(1, stream)?)
+        })?;
+        graph.replay()?;
+        assert!(pool.contains(0)?);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_end_of_one_lease_may_end_another() {
+    without_deadlock(|rig| {
+        let ([stream], heap) = (rig.streams(), Heap::new(rig.device())?);
+        let pool = BlockPool::new(&heap, 3, BLOCK)?;
+        let borrowed = holding_a_block(&pool)?;
+        pool.take(&[1])?.view_mut(0)?.fill_bytes(1, &borrowed)?;
+        borrowed.synchronize()?;
+        drop(borrowed);
+        for _ in 0..40 {
+            pool.take(&[2])?.view_mut(0)?.fill_bytes(1, &stream)?;
+        }
+        assert!(pool.contains(0)?);
+        Ok(())
+    });
+}
