@@ -7,12 +7,12 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use gpu_alloc::{Address, Guard, Use};
-use gpu_core::internal::{Attachment, lock, not_forked, or_leak};
+use gpu_core::internal::{Attachment, NoReclaim, lock, not_forked, or_leak};
 use gpu_core::sys::Annotation;
 use gpu_core::{Result, Stream};
 use rangemap::RangeSet;
@@ -21,7 +21,7 @@ use crate::marks::{Marks, Retired};
 
 /// A holder's lock, whatever it guards.
 pub(crate) trait Lock {}
-impl<T> Lock for MutexGuard<'_, T> {}
+impl<T> Lock for Locked<'_, T> {}
 
 pub(crate) type Admitted<'a> = Result<Box<dyn Lock + 'a>>;
 
@@ -110,8 +110,28 @@ impl Identity {
 }
 
 /// Locks a holder's state, unless this is a forked child, which may have inherited the lock held.
-pub(crate) fn locked<T>(state: &Mutex<T>) -> Result<MutexGuard<'_, T>> {
-    not_forked().map(|()| lock(state))
+pub(crate) fn locked<T>(state: &Mutex<T>) -> Result<Locked<'_, T>> {
+    not_forked().map(|()| Locked { guard: lock(state), _no_reclaim: NoReclaim::default() })
+}
+
+/// Driver calls under this lock trim no cache, since a trim may drop a borrowed stream and with it a lease.
+pub(crate) struct Locked<'a, T> {
+    guard: MutexGuard<'a, T>,
+    _no_reclaim: NoReclaim,
+}
+
+impl<T> Deref for Locked<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.guard
+    }
+}
+
+impl<T> DerefMut for Locked<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.guard
+    }
 }
 
 /// The guard for a buffer through which `holder` is used.

@@ -3,13 +3,15 @@
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
+use gpu_alloc::{Buffered, Direct};
 use gpu_blocks::*;
+use gpu_sim::Status;
 use gpu_testkit::{Outcome, Rig, Schedule, Sim};
 
 use crate::kit::*;
 
 /// Runs `test` on the simulator, and fails rather than hangs if it deadlocks.
-fn without_deadlock(test: fn(&Rig) -> Outcome) {
+fn without_deadlock(test: impl FnOnce(&Rig) -> Outcome + Send + 'static) {
     let (done, outcome) = channel();
     std::thread::spawn(move || {
         Rig::on_sim(Sim::builder().schedule(Schedule::Manual), test);
@@ -69,4 +71,25 @@ fn the_end_of_one_lease_may_end_another() {
         assert!(pool.contains(0)?);
         Ok(())
     });
+}
+
+#[test]
+fn a_take_on_a_full_device_trims_nothing_that_could_end_a_lease() {
+    for nth in 0..4 {
+        without_deadlock(move |rig| {
+            let ([stream, idle], heap) = (rig.streams(), Heap::new(rig.device())?);
+            let pool = BlockPool::new(&heap, 2, BLOCK)?;
+            // The slab that a trim of `above` frees makes `cache` let go of the borrowed stream.
+            let cache = Buffered::with_cap(&*Direct::device(rig.device())?, 8 * MIB);
+            let above = Heap::over(&cache);
+            above.alloc::<u8>(6 * MIB, &idle)?;
+            cache.alloc::<u8>(7 * MIB, &holding_a_block(&pool)?)?;
+            let _busy = heap.zeroed::<u8>(1, &stream)?;
+            pool.read_on(&stream)?;
+
+            rig.sim().into_iter().for_each(|sim| sim.fail_call(nth, Status::OUT_OF_MEMORY));
+            pool.take(&[1])?;
+            Ok(())
+        });
+    }
 }
