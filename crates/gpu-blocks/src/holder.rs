@@ -90,12 +90,18 @@ impl Identity {
 
     /// Drops `memory`, which is freed in the order of the range's stream, behind the work at `ends`.
     pub(crate) fn free_behind(&self, ends: Marks, memory: impl Any + Send) {
-        let stream = self.stream.clone();
-        self.stream.device().after_foreign_captures(move || {
-            if !or_leak("a growable buffer or a block pool", || ends.make_wait(&stream)) {
-                std::mem::forget(memory);
-            }
-        });
+        fn free(stream: Stream, ends: Marks, memory: impl Any + Send) {
+            stream.device().clone().after_foreign_captures(move || {
+                // That call does not look at the streams of other devices.
+                if let Some(captured) = ends.in_foreign_capture() {
+                    captured.defer(move || free(stream, ends, memory));
+                } else if !or_leak("a growable buffer or a block pool", || ends.make_wait(&stream))
+                {
+                    std::mem::forget(memory);
+                }
+            });
+        }
+        free(self.stream.clone(), ends, memory);
     }
 
     fn announce(&self, bytes: Range<usize>, holder: Option<u64>) {

@@ -74,6 +74,12 @@ impl Marks {
         self.0.iter().try_fold(true, |all, mark| Ok(all && mark.is_complete()?))
     }
 
+    /// A stream that cannot be waited for yet, since its mark has no event and another library is capturing it.
+    pub(crate) fn in_foreign_capture(&self) -> Option<Stream> {
+        let mut unrecorded = self.0.iter().filter(|mark| mark.event.is_none());
+        unrecorded.find(|mark| mark.stream.in_foreign_capture()).map(|mark| mark.stream.clone())
+    }
+
     pub(crate) fn make_wait(&self, stream: &Stream) -> Result<()> {
         self.0.iter().filter(|mark| mark.stream != *stream).try_for_each(|mark| match &mark.event {
             Some(event) => event.make_wait(stream),

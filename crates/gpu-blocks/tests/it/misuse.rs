@@ -303,3 +303,23 @@ fn no_element_of_a_growable_buffer_is_misaligned() {
         Ok(())
     });
 }
+
+#[test]
+fn a_foreign_capture_on_another_device_only_delays_a_free() {
+    Rig::on_sim(Sim::builder().devices(2), |rig| {
+        let (heap, far) = (Heap::pinned(rig.device())?, rig.devices()[1].stream()?);
+        let (pool, mut buffer) = (BlockPool::<u32, _>::new(&heap, 1, BLOCK)?, paged(&heap, 1)?);
+        let (mut lease, stall) = (pool.take(&[0])?, rig.stall(&far));
+        buffer.commit(..)?;
+        lease.view_mut(0)?.fill_bytes(1, &far)?;
+        buffer.view_mut(..)?.fill_bytes(1, &far)?;
+
+        let capture = ForeignCapture::begin(&far, ForeignCapture::MODES[0])?;
+        drop((lease, pool, buffer));
+        assert!(capture.end()?);
+        drop(stall);
+        far.synchronize()?;
+        assert_eq!(heap.usage()?.live, 0);
+        Ok(())
+    });
+}
