@@ -51,7 +51,7 @@ pub(crate) struct Needs {
 /// A holder's name, and the address range that it holds part of.
 pub(crate) struct Identity {
     number: u64,
-    pub(crate) base: Address,
+    base: Address,
     /// The range's own stream, in whose order its memory is freed in the end.
     pub(crate) stream: Stream,
     source: Source,
