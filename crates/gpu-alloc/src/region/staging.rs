@@ -7,7 +7,7 @@
 use std::sync::Mutex;
 use std::thread;
 
-use gpu_core::internal::{lock, or_leak};
+use gpu_core::internal::{RelaxedMode, lock, or_leak};
 use gpu_core::sys::{Address, MemoryKind};
 use gpu_core::{Device, Result, Stream};
 use gpu_event::Event;
@@ -169,8 +169,12 @@ unsafe fn pass(
 impl Drop for Staging {
     fn drop(&mut self) {
         let (Some(mut memory), device) = (self.memory.take(), self.device.clone()) else { return };
-        // SAFETY: whoever ran copies through the slots has waited for them.
-        let free = move || _ = or_leak("a region's staging", || unsafe { memory.free(&device) });
+        let free = move || {
+            // A capture in global mode forbids the free, whichever device it is on.
+            let _relaxed = RelaxedMode::new(&device);
+            // SAFETY: whoever ran copies through the slots has waited for them.
+            or_leak("a region's staging", || unsafe { memory.free(&device) });
+        };
         // This fails only in a forked child, which frees nothing.
         let _ = self.device.between_captures(free);
     }

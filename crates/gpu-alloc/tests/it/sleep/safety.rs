@@ -188,3 +188,20 @@ fn a_trim_inside_a_call_that_a_sleep_waits_for_lets_both_end() {
         Ok(())
     });
 }
+
+#[test]
+fn freeing_the_host_memory_of_a_region_spoils_no_capture_on_another_device() {
+    for contents in [Contents::Keep, Contents::Unchanged] {
+        Rig::on_sim(Sim::builder().devices(2), |rig| {
+            let (region, [stream]) = (Region::new(rig.device(), "model")?, rig.streams());
+            let buffer = filled(&region, MIB, 1, &stream)?;
+            region.sleep(contents)?;
+            drop(buffer);
+            region.trim()?;
+            let foreign = ForeignCapture::begin(&rig.devices()[1].stream()?, CaptureMode::Global)?;
+            drop(region);
+            assert!(foreign.end()?);
+            Ok(())
+        });
+    }
+}
