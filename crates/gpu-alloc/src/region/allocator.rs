@@ -8,7 +8,7 @@ use gpu_core::sys::MemoryKind;
 use gpu_core::{Device, Error, Result, Stream};
 
 use super::Gate;
-use super::sleeper::Sleeper;
+use super::sleeper::{Sleeper, Tidy};
 use crate::allocator::Purpose;
 use crate::buffer::Storage;
 use crate::{Allocator, Block, Kind, Memory, Rejected, Request, Usage};
@@ -69,6 +69,7 @@ unsafe impl Allocator for Sleeper {
 impl Sleeper {
     /// Runs `trim` between sleeps and wakes, and frees what the host copy no longer needs.
     pub(super) fn trimming(&self, trim: impl FnOnce() -> Result<()>) -> Result<()> {
+        let _tidy = Tidy(self);
         // A sleep trims once the calls that it waits for have ended, and the caller may be inside one.
         let Some(mut state) = self.state_unless_draining()? else { return Ok(()) };
         trim()?;
@@ -80,14 +81,20 @@ impl Sleeper {
         Ok(())
     }
 
-    /// Frees the host copy once the last block has gone. A sleep or wake under way is left to it.
+    /// Frees the host copy once the last block has gone. If another call has the state, its [`Tidy`] does.
     pub(super) fn free_host_copy_if_empty(&self) {
-        if self.host_bytes.load(SeqCst) > 0
+        let is_due = || {
+            self.host_bytes.load(SeqCst) > 0
+                && Allocator::usage(&*self.heap).is_ok_and(|usage| usage.blocks == 0)
+        };
+        // This has the state too, so it looks again after letting go of it.
+        while is_due()
             && let Ok(mut state) = self.state.try_lock()
-            && Allocator::usage(&*self.heap).is_ok_and(|usage| usage.blocks == 0)
         {
-            state.saved.forget_all();
-            self.free_unused(&mut state);
+            if is_due() {
+                state.saved.forget_all();
+                self.free_unused(&mut state);
+            }
         }
     }
 }

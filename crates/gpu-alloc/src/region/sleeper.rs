@@ -50,7 +50,16 @@ struct FallingRegions(AtomicUsize);
 pub(super) struct Falling<'a> {
     counted: Counted<'a>,
     state: MutexGuard<'a, State>,
-    sleeper: &'a Sleeper,
+    tidy: Tidy<'a>,
+}
+
+/// Frees the host copy if the last block went while the state was locked. It must outlive that lock.
+pub(super) struct Tidy<'a>(pub(super) &'a Sleeper);
+
+impl Drop for Tidy<'_> {
+    fn drop(&mut self) {
+        self.0.free_host_copy_if_empty();
+    }
 }
 
 struct Counted<'a>(&'a FallingRegions);
@@ -63,7 +72,8 @@ impl Drop for Counted<'_> {
 
 impl Falling<'_> {
     pub(super) fn sleep(self, contents: Contents) -> Result<()> {
-        let Self { counted, mut state, sleeper } = self;
+        let tidy = self.tidy;
+        let (sleeper, mut state, counted) = (tidy.0, self.state, self.counted);
         let _span = tracing::debug_span!("sleep", region = &*sleeper.gate.name).entered();
         let was_awake = !sleeper.gate.is_closed();
         if !was_awake && sleeper.space.resident() == 0 {
@@ -119,10 +129,11 @@ impl Sleeper {
         // Counted only with the lock, or a wake of this same region could wait for it.
         let state = self.state()?;
         self.falling.0.fetch_add(1, SeqCst);
-        Ok(Falling { counted: Counted(&self.falling), state, sleeper: self })
+        Ok(Falling { counted: Counted(&self.falling), state, tidy: Tidy(self) })
     }
 
     pub(super) fn wake(&self) -> Result<()> {
+        let _tidy = Tidy(self);
         let mut state = self.state()?;
         if !self.gate.is_closed() {
             return Ok(());

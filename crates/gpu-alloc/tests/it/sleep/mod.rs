@@ -276,3 +276,49 @@ fn a_region_needs_virtual_memory_and_serves_only_buffers() {
         Ok(())
     });
 }
+
+#[test]
+fn the_host_copy_goes_with_a_last_buffer_that_is_dropped_during_a_wake_or_a_trim() {
+    let steps: [fn(&Region) -> Result<()>; 2] = [Region::wake, |region| region.trim().map(drop)];
+    for step in steps {
+        Rig::on_sim(Sim::builder(), |rig| {
+            let (region, [slow, stream]) = (Region::new(rig.device(), "model")?, rig.streams());
+            let (first, last) =
+                (filled(&region, MIB, 1, &slow)?, filled(&region, MIB, 2, &stream)?);
+            region.sleep(Contents::Unchanged)?;
+            // Each step begins with a wait for this free.
+            let stall = rig.stall(&slow);
+            drop(first);
+            let waits = || rig.sim().unwrap().calls_to("event_synchronize");
+            let before = waits();
+            std::thread::scope(|scope| {
+                let step = scope.spawn(|| step(&region));
+                while waits() == before && !step.is_finished() {
+                    std::thread::yield_now();
+                }
+                drop((last, stall));
+                step.join().unwrap()
+            })?;
+            assert_eq!(region.host_bytes(), 0);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn the_host_copy_goes_with_a_last_buffer_that_is_dropped_during_a_sleep() {
+    Rig::on_sim(Sim::builder().call_sites(false), |rig| {
+        let (region, [stream]) = (Region::new(rig.device(), "model")?, rig.streams());
+        let (last, before) = (filled(&region, 64 * MIB, 1, &stream)?, copies(rig));
+        std::thread::scope(|scope| {
+            let sleep = scope.spawn(|| region.sleep(Contents::Keep));
+            while copies(rig) == before && !sleep.is_finished() {
+                std::thread::yield_now();
+            }
+            drop(last);
+            sleep.join().unwrap()
+        })?;
+        assert_eq!(region.host_bytes(), 0);
+        Ok(())
+    });
+}
