@@ -1,6 +1,7 @@
 //! Regions: what a sleep gives back, and what a wake restores.
 
 mod failures;
+mod random;
 mod safety;
 
 use gpu_alloc::{
