@@ -140,9 +140,14 @@ pub(crate) fn release(call: Call<'_>, device: c_int) -> Status {
 /// `cuDevicePrimaryCtxReset`. Live blocks outlast a reset, as those of the driver's pool do.
 pub(crate) fn reset(call: Call<'_>, device: c_int) -> Status {
     let _changes = lock(&CHANGES);
-    close_if_unused(device);
-    for served in active().filter(|served| served.device.ordinal() as c_int == device) {
-        served.retire();
+    // Every heap may have events in this context, and one that stays goes on recording them there.
+    let ordinals = Vec::from_iter(active().map(|served| served.device.ordinal() as c_int));
+    ordinals.into_iter().for_each(close_if_unused);
+    for served in active() {
+        match served.device.ordinal() as c_int == device {
+            true => served.retire(),
+            false => served.release_all(),
+        }
     }
     call.forward()
 }

@@ -175,11 +175,7 @@ fn make_room() -> bool {
     let shrinks = |served: &Arc<Served>| {
         let before = served.held();
         served.trim_to(0);
-        // This waits for the work on the rest, which a capture forbids.
-        if !graphs::any_open() {
-            let _relaxed = real::Relaxed::begin();
-            let _ = served.raw.release_all();
-        }
+        served.release_all();
         served.held() < before
     };
     devices::active().filter(shrinks).count() > 0

@@ -120,14 +120,29 @@ impl Served {
     pub(crate) fn retire(&self) {
         let _ = self.raw.release_all();
         self.is_retired.store(true, Relaxed);
-        release_context(self.device.ordinal());
+        self.retained().into_iter().for_each(release_context);
     }
 
-    /// Frees the heap and the staging memory, and lets go of the context.
+    /// Frees the heap and the staging memory, and lets go of the contexts.
     pub(crate) fn close(self) {
-        let ordinal = self.device.ordinal();
+        let retained = self.retained();
         drop(self);
-        release_context(ordinal);
+        retained.into_iter().for_each(release_context);
+    }
+
+    /// The devices whose active contexts the heap's `Cuda` has retained, each once. It does that at a
+    /// context's first use, so this uses them all.
+    fn retained(&self) -> Vec<u32> {
+        let others = self.others_in_use().filter(|other| other.raw_context().is_ok());
+        others.map(|other| other.ordinal()).chain([self.device.ordinal()]).collect()
+    }
+
+    /// Waits for the work on all free memory and gives that back, unless a capture forbids it.
+    pub(crate) fn release_all(&self) {
+        if !crate::graphs::any_open() {
+            let _relaxed = real::Relaxed::begin();
+            let _ = self.raw.release_all();
+        }
     }
 
     pub(crate) fn held(&self) -> usize {
@@ -177,14 +192,20 @@ impl Served {
     /// Lets each linked device that the program is using reach the heap. The driver's peer access does
     /// not cover mapped pages.
     pub(crate) fn open_to_peers(&self) {
-        let Ok(driver) = self.device.driver() else { return };
-        for other in (0..driver.device_count()).filter(|&other| other != self.device.ordinal()) {
-            if driver.context_is_active(other).unwrap_or(false) && is_linked(&self.device, other) {
-                // If it fails, so does the program's own use of the memory there, with the driver's status.
-                let _ =
-                    self.device.sibling(other).and_then(|user| open_mappings(&user, &self.device));
-            }
+        for user in self.others_in_use().filter(|user| is_linked(&self.device, user.ordinal())) {
+            // If it fails, so does the program's own use of the memory there, with the driver's status.
+            let _ = open_mappings(&user, &self.device);
         }
+    }
+
+    /// The other devices whose primary contexts are active.
+    fn others_in_use(&self) -> impl Iterator<Item = Device> {
+        self.device.driver().into_iter().flat_map(move |driver| {
+            (0..driver.device_count())
+                .filter(move |&other| other != self.device.ordinal())
+                .filter(move |&other| driver.context_is_active(other).unwrap_or(false))
+                .filter_map(move |other| self.device.sibling(other).ok())
+        })
     }
 }
 
@@ -194,6 +215,6 @@ fn is_linked(device: &Device, other: u32) -> bool {
 }
 
 fn release_context(ordinal: u32) {
-    // SAFETY: `Served::new` has retained it, and no further call of ours is made in it.
+    // SAFETY: a heap's `Cuda` has retained it, and that makes no further call.
     let _ = unsafe { real::cuDevicePrimaryCtxRelease_v2(ordinal as _) };
 }

@@ -52,6 +52,18 @@ fn an_ordinary_program_finds_nothing_amiss() {
 }
 
 #[test]
+fn a_heap_outlasts_the_reset_of_another_device() {
+    let stage = Stage::new();
+    assert_eq!(stage.run("./client linked reset_other_device").err, "");
+}
+
+#[test]
+fn no_context_outlasts_the_release_of_all() {
+    let stage = Stage::new();
+    assert_eq!(stage.run("./client linked release_each_device").err, "");
+}
+
+#[test]
 fn a_limit_gives_cudas_status_and_one_message() {
     let stage = Stage::new();
     let said = stage.run("--limit 64MiB ./client linked limit").err;

@@ -13,7 +13,7 @@
 #include <unistd.h>
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
-enum { INVALID = 1, NO_MEMORY = 2, NOT_STARTED = 3, NO_CONTEXT = 201, SPOILED = 901, RELAXED = 2 };
+enum { INVALID = 1, NO_MEMORY = 2, NOT_STARTED = 3, NO_CONTEXT = 201, ENDED = 709, SPOILED = 901, RELAXED = 2 };
 enum { HOST = 1, DEVICE = 2, CAPACITY = 1 << 30, MOST = 4096 };
 
 typedef struct { int device, retains, active, age; } Context;
@@ -134,7 +134,7 @@ int cuDevicePrimaryCtxRelease_v2(int device) {
 }
 int cuCtxPushCurrent_v2(Context *context) { return stack[++depth] = context, 0; }
 int cuCtxPopCurrent_v2(Context **context) { return *context = stack[depth--], 0; }
-int cuCtxCreate_v2(Context **context, unsigned flags, int device) { return cuCtxPushCurrent_v2(*context = NEW(Context, .device = device)); }
+int cuCtxCreate_v2(Context **context, unsigned flags, int device) { return cuCtxPushCurrent_v2(*context = NEW(Context, .device = device, .active = 1)); }
 int cuCtxDestroy_v2(Context *context) { return depth--, 0; }
 int cuCtxSetCurrent(Context *context) { return CURRENT = context, 0; }
 int cuCtxGetCurrent(Context **context) { return *context = CURRENT, 0; }
@@ -150,7 +150,7 @@ int cuStreamSynchronize(Stream *handle) { STREAM(handle); return forbidden(!!str
 int cuStreamQuery(Stream *handle) { return cuStreamSynchronize(handle); }
 
 static Event *checked(Event *event) { return event->age == event->context->age ? event : (abort(), NULL); }
-int cuEventCreate(Event **event, unsigned flags) { ENTER; return *event = NEW(Event, CURRENT, CURRENT->age, NULL), 0; }
+int cuEventCreate(Event **event, unsigned flags) { ENTER; return CURRENT->active ? (*event = NEW(Event, CURRENT, CURRENT->age, NULL), 0) : ENDED; }
 int cuEventDestroy_v2(Event *event) { ENTER; return free(checked(event)), 0; }
 int cuEventRecord(Event *event, Stream *handle) { STREAM(handle); return checked(event)->graph = stream->graph, 0; }
 int cuCtxRecordEvent(Context *context, Event *event) { ENTER; return checked(event), forbidden(1); }

@@ -40,4 +40,40 @@ static void unknown_version(void) {
   TRUE(!found && !dlsym(dlopen("libcuda.so", RTLD_NOW), "cuArrayCreate_v2"));
 }
 
-#define STAND_IN_ONLY S(calls_in_children), S(no_pages), S(second_device), S(unknown_version)
+/* The heap of device 0 has an event in the context of device 1, behind a plain free. */
+static Address entangle(int live) {
+  Handle graph;
+  start(1);
+  OK(cuDevicePrimaryCtxRetain(&context, 0));
+  OK(cuDevicePrimaryCtxRelease(0));
+  OK(cuCtxSetCurrent(context));
+  OK(cuDeviceGetDefaultMemPool(&pool, 0));
+  OK(cuStreamCreate(&s, 1));
+  Address kept = live ? filled(MIB, 2, s) : 0;
+  OK(cuMemFree(filled(8 * MIB, 1, s)));
+  OK(cuStreamBeginCapture(s, GLOBAL));
+  OK(cuStreamEndCapture(s, &graph));
+  return kept;
+}
+static void reset_other_device(void) {
+  for (int live = 0; live < 2; live++) {
+    Address kept = entangle(live);
+    OK(cuDevicePrimaryCtxReset(1));
+    IS(held_after_trim(0), live * 2 * MIB);
+    if (live) expect(kept, MIB, 2, s);
+    OK(cuMemFree(filled(8 * MIB, 1, s)));
+    if (!live) IS(held_after_trim(0), 0);
+  }
+}
+static void release_each_device(void) {
+  int active;
+  entangle(0);
+  for (int device = 0; device < 2; device++) OK(cuDevicePrimaryCtxRelease(device));
+  for (int device = 0; device < 2; device++) {
+    OK(cuDevicePrimaryCtxGetState(device, &(unsigned){0}, &active));
+    IS(active, 0);
+  }
+}
+
+#define STAND_IN_ONLY S(calls_in_children), S(no_pages), S(second_device), S(unknown_version), \
+  S(reset_other_device), S(release_each_device)
