@@ -149,7 +149,8 @@ pub(crate) fn reset(call: Call<'_>, device: c_int) -> Status {
             false => served.release_all(),
         }
     }
-    call.forward()
+    let captures = graphs::open_on(device);
+    call.forward_then(|| captures.into_iter().for_each(graphs::abandon))
 }
 
 fn close_if_unused(device: c_int) {

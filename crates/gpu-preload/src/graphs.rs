@@ -4,6 +4,7 @@
 //! graph then gets a *user object*, which CUDA passes on to its clones, its parents and its executable
 //! forms, and destroys once the last of them has gone and has run. That gives up the graph's memory.
 
+use std::ffi::c_int;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
@@ -22,7 +23,7 @@ use crate::{devices, results};
 type Memory = Vec<(RawCapture, Arc<Served>)>;
 
 /// A stream's [identity](Passed::identity), after the current context if it is a default stream.
-type StreamName = (Handle, usize);
+pub(crate) type StreamName = (Handle, usize);
 
 /// Who serves the allocations of a capture.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,6 +35,8 @@ pub(crate) enum Server {
 struct Open {
     id: Option<u64>,
     origin: StreamName,
+    /// The context of that stream.
+    context: Handle,
     /// The streams that the heaps have been told of.
     streams: Vec<StreamName>,
     server: Server,
@@ -89,6 +92,7 @@ pub(crate) fn begin(call: Call<'_>, stream: Passed, server: Server) -> Status {
         lock(&OPEN).push(Open {
             id: stream.capture_id(),
             origin,
+            context,
             streams: Vec::new(),
             server,
             memory,
@@ -145,7 +149,19 @@ pub(crate) unsafe fn end(call: Call<'_>, stream: Passed, graph: *mut Handle) -> 
 pub(crate) fn destroy_stream(call: Call<'_>, stream: Passed) -> Status {
     let Some(name) = any_open().then(|| name(stream)) else { return call.forward() };
     lock(&OPEN).iter_mut().for_each(|open| open.streams.retain(|&joined| joined != name));
-    call.forward_then(|| drop(take(name).map(close)))
+    call.forward_then(|| abandon(name))
+}
+
+/// The streams on which captures have begun in the primary context of `device`.
+pub(crate) fn open_on(device: c_int) -> Vec<StreamName> {
+    let mut all = Vec::from_iter(lock(&OPEN).iter().map(|open| (open.origin, open.context)));
+    all.retain(|&(_, context)| devices::device_of_primary(context) == Some(device as u32));
+    all.into_iter().map(|(origin, _)| origin).collect()
+}
+
+/// Ends the capture, if any, that began on a stream which has gone.
+pub(crate) fn abandon(origin: StreamName) {
+    drop(take(origin).map(close));
 }
 
 fn take(origin: StreamName) -> Option<Open> {
@@ -156,6 +172,8 @@ fn take(origin: StreamName) -> Option<Open> {
 /// Ends a capture, and gives the memory that its graph needs.
 fn close(open: Open) -> Memory {
     let mut memory = open.memory;
+    // The end would let a retired heap make the driver calls that it has put off.
+    memory.extract_if(.., |(_, served)| served.is_retired()).for_each(mem::forget);
     memory.retain(|(capture, _)| capture.end().is_ok() && capture.holds_any());
     OPEN_COUNT.fetch_sub(1, SeqCst);
     memory

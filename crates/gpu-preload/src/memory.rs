@@ -143,7 +143,11 @@ fn order_on(stream: Passed, served: &Served, block: Block) -> Result<Order, Stat
     };
     match ask() {
         // cudarc drops a slice on any thread, without giving that a context.
-        Err(Status::INVALID_CONTEXT) if !stream.raw().is_default() && !served.is_retired() => {
+        Err(Status::INVALID_CONTEXT) if !stream.raw().is_default() => {
+            if served.is_retired() {
+                // Its blocks are never reused, so any order will do.
+                return Ok(Order::After(ANY_STREAM));
+            }
             // SAFETY: a heap that is in service keeps its context.
             unsafe { real::within(served.context, ask) }
         }

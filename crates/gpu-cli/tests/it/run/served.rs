@@ -64,6 +64,18 @@ fn no_context_outlasts_the_release_of_all() {
 }
 
 #[test]
+fn a_reset_ends_a_capture() {
+    let stage = Stage::new();
+    assert_eq!(stage.run("./client linked reset_in_capture").err, "");
+}
+
+#[test]
+fn any_thread_can_free_what_has_outlasted_a_reset() {
+    let stage = Stage::new();
+    assert_eq!(stage.run("./client linked no_context_after_reset").err, "");
+}
+
+#[test]
 fn a_limit_gives_cudas_status_and_one_message() {
     let stage = Stage::new();
     let said = stage.run("--limit 64MiB ./client linked limit").err;

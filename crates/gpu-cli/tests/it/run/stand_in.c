@@ -19,7 +19,7 @@ enum { HOST = 1, DEVICE = 2, CAPACITY = 1 << 30, MOST = 4096 };
 typedef struct { int device, retains, active, age; } Context;
 typedef struct { void (*destroy)(void *); void *data; int count; } Object;
 typedef struct { char *to, *from; int value; size_t bytes; } Work;
-typedef struct { uint64_t id; int mode, spoiled, count; Work work[64]; Object *object; } Graph;
+typedef struct { uint64_t id; int mode, spoiled, count; Work work[64]; Object *object; Context *context; } Graph;
 typedef struct { Context *context; uint64_t id; Graph *graph; int destroyed; } Stream;
 typedef struct { Context *context; int age; Graph *graph; } Event;
 typedef struct { int file, device; size_t bytes; } Page;
@@ -126,7 +126,11 @@ int cuDevicePrimaryCtxRetain(Context **context, int device) {
   *context = &primaries[device];
   return (*context)->retains++, (*context)->active = 1, 0;
 }
-int cuDevicePrimaryCtxReset_v2(int device) { ENTER; return primaries[device].age++, primaries[device].active = 0; }
+int cuDevicePrimaryCtxReset_v2(int device) {
+  ENTER;
+  for (int i = 0; i < 8; i++) if (captures[i] && captures[i]->context == &primaries[device]) captures[i] = NULL;
+  return primaries[device].age++, primaries[device].active = 0;
+}
 int cuDevicePrimaryCtxRelease_v2(int device) {
   ENTER;
   if (!primaries[device].retains) abort();
@@ -174,7 +178,7 @@ int cuStreamBeginCapture_v2(Stream *handle, int how) {
   if (stream->graph) return 401;
   Graph **place = captures;
   while (*place) place++;
-  return *place = stream->graph = NEW(Graph, .id = ++serial, .mode = how), 0;
+  return *place = stream->graph = NEW(Graph, .id = ++serial, .mode = how, .context = stream->context), 0;
 }
 int cuStreamEndCapture(Stream *handle, Graph **graph) {
   STREAM(handle);

@@ -75,5 +75,25 @@ static void release_each_device(void) {
   }
 }
 
+/* A reset ends a capture, and the heap serves again afterwards. */
+static void reset_in_capture(void) {
+  OK(cuStreamBeginCapture(s, GLOBAL));
+  filled(MIB, 1, s);
+  OK(cuDevicePrimaryCtxReset(0));
+  start(0);
+  memory();
+}
+
+/* A block that has outlasted a reset is freed by a thread with no context. */
+static void no_context_after_reset(void) {
+  pthread_t thread;
+  Address block = filled(MIB, 1, s);
+  OK(cuDevicePrimaryCtxReset(0));
+  start(0);
+  pthread_create(&thread, NULL, free_on_s, (void *)block);
+  pthread_join(thread, NULL);
+}
+
 #define STAND_IN_ONLY S(calls_in_children), S(no_pages), S(second_device), S(unknown_version), \
-  S(reset_other_device), S(release_each_device)
+  S(reset_other_device), S(release_each_device), \
+  S(reset_in_capture), S(no_context_after_reset)
