@@ -134,6 +134,7 @@ hooks! { call;
         => results::instantiate(call, || *result, graph);
     cuGraphExecUpdate_v2 [c"cuGraphExecUpdate" 12000] (executable: Handle, graph: Handle, outcome: Opaque)
         => results::instantiate(call, || executable, graph);
+    cuGraphDestroy [c"cuGraphDestroy" 10000] (graph: Handle) => results::destroy_graph(call, graph);
     cuGraphExecDestroy [c"cuGraphExecDestroy" 10000] (executable: Handle) => results::destroy(call, executable);
     cuGraphLaunch / cuGraphLaunch_ptsz [c"cuGraphLaunch" 10000] (executable: Handle, stream: RawStream) => results::launch(call, executable);
 

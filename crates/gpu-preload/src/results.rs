@@ -26,7 +26,8 @@ struct Graphs {
 }
 
 struct Graph {
-    handle: Handle,
+    /// Until the program destroys that. Executable forms keep the graph living.
+    handle: Option<Handle>,
     dormant: Vec<(Arc<Served>, Block)>,
 }
 
@@ -36,7 +37,7 @@ static DORMANT: AtomicUsize = AtomicUsize::new(0);
 
 /// Notes that the capture `id` has given the graph `handle`.
 pub(crate) fn add_graph(id: u64, handle: Handle) {
-    lock(&GRAPHS).living.insert(id, Graph { handle, dormant: Vec::new() });
+    lock(&GRAPHS).living.insert(id, Graph { handle: Some(handle), dormant: Vec::new() });
 }
 
 /// Frees the dormant results of a graph that has gone.
@@ -68,11 +69,19 @@ pub(crate) fn instantiate(
     let status = pools::with_room(call);
     if status == Status::SUCCESS {
         let Graphs { living, executables } = &mut *lock(&GRAPHS);
-        // Handles are reused, and ids only grow.
-        let id = living.iter().rev().find(|(_, known)| known.handle == graph).map(|(&id, _)| id);
+        // A later capture may have added to the same graph, and ids only grow.
+        let id = living.iter().rev().find(|(_, it)| it.handle == Some(graph)).map(|(&id, _)| id);
         executables.insert(executable(), id);
     }
     status
+}
+
+/// `cuGraphDestroy`. The next graph may get the same handle.
+pub(crate) fn destroy_graph(call: Call<'_>, graph: Handle) -> Status {
+    for known in lock(&GRAPHS).living.values_mut() {
+        known.handle.take_if(|handle| *handle == graph);
+    }
+    call.forward()
 }
 
 /// `cuGraphExecDestroy`

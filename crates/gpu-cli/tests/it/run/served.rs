@@ -76,6 +76,13 @@ fn any_thread_can_free_what_has_outlasted_a_reset() {
 }
 
 #[test]
+fn a_graph_is_not_taken_for_an_earlier_one_with_its_handle() {
+    let stage = Stage::new();
+    assert_eq!(stage.run("./client linked same_handle").err, "");
+    assert_eq!(stage.run("./loader proc same_handle").err, "");
+}
+
+#[test]
 fn a_limit_gives_cudas_status_and_one_message() {
     let stage = Stage::new();
     let said = stage.run("--limit 64MiB ./client linked limit").err;

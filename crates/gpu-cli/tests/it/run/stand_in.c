@@ -20,15 +20,16 @@ typedef struct { int device, retains, active, age; } Context;
 typedef struct { void (*destroy)(void *); void *data; int count; } Object;
 typedef struct { char *to, *from; int value; size_t bytes; } Work;
 typedef struct { uint64_t id; int mode, spoiled, count; Work work[64]; Object *object; Context *context; } Graph;
-typedef struct { Context *context; uint64_t id; Graph *graph; int destroyed; } Stream;
-typedef struct { Context *context; int age; Graph *graph; } Event;
+typedef struct { Context *context; uint64_t id; Graph *graph; uint64_t capture; int destroyed; } Stream;
+typedef struct { Context *context; int age; uint64_t capture; } Event;
 typedef struct { int file, device; size_t bytes; } Page;
 typedef struct { char *start; size_t bytes; int kind, device, owned; } Range;
 
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static Context primaries[2] = {{.device = 0}, {.device = 1}};
 static Range ranges[MOST];
-static Graph *captures[8];
+/* The next capture gets the handle of the graph that was last destroyed. */
+static Graph *captures[8], *spare;
 static size_t used[2];
 static uint64_t serial;
 static uintptr_t pools[2] = {100, 101};
@@ -52,15 +53,15 @@ static Stream *stream_of(Stream *handle) {
   if (!stream->id) stream->id = ++serial;
   return stream;
 }
-static int is_open(Graph *graph) {
-  for (int i = 0; i < 8; i++) if (graph && captures[i] == graph) return 1;
-  return 0;
+static Graph *open_graph(uint64_t capture) {
+  for (int i = 0; i < 8; i++) if (captures[i] && captures[i]->id == capture) return captures[i];
+  return NULL;
 }
 #define STREAM(handle) \
   ENTER; \
   Stream *stream = stream_of(handle); \
   if (!stream) return NO_CONTEXT; \
-  if (!is_open(stream->graph)) stream->graph = NULL
+  stream->graph = open_graph(stream->capture)
 
 /* A call that spoils captures in global mode, or all of them if it covers the device. */
 static int forbidden(int always) {
@@ -154,15 +155,15 @@ int cuStreamSynchronize(Stream *handle) { STREAM(handle); return forbidden(!!str
 int cuStreamQuery(Stream *handle) { return cuStreamSynchronize(handle); }
 
 static Event *checked(Event *event) { return event->age == event->context->age ? event : (abort(), NULL); }
-int cuEventCreate(Event **event, unsigned flags) { ENTER; return CURRENT->active ? (*event = NEW(Event, CURRENT, CURRENT->age, NULL), 0) : ENDED; }
+int cuEventCreate(Event **event, unsigned flags) { ENTER; return CURRENT->active ? (*event = NEW(Event, CURRENT, CURRENT->age, 0), 0) : ENDED; }
 int cuEventDestroy_v2(Event *event) { ENTER; return free(checked(event)), 0; }
-int cuEventRecord(Event *event, Stream *handle) { STREAM(handle); return checked(event)->graph = stream->graph, 0; }
+int cuEventRecord(Event *event, Stream *handle) { STREAM(handle); return checked(event)->capture = stream->capture, 0; }
 int cuCtxRecordEvent(Context *context, Event *event) { ENTER; return checked(event), forbidden(1); }
 int cuEventQuery(Event *event) { ENTER; return checked(event), forbidden(0); }
 int cuEventSynchronize(Event *event) { return cuEventQuery(event); }
 int cuStreamWaitEvent(Stream *handle, Event *event, unsigned flags) {
   STREAM(handle);
-  if (is_open(checked(event)->graph)) stream->graph = event->graph;
+  if (open_graph(checked(event)->capture)) stream->capture = event->capture;
   return 0;
 }
 
@@ -178,7 +179,9 @@ int cuStreamBeginCapture_v2(Stream *handle, int how) {
   if (stream->graph) return 401;
   Graph **place = captures;
   while (*place) place++;
-  return *place = stream->graph = NEW(Graph, .id = ++serial, .mode = how, .context = stream->context), 0;
+  *place = stream->graph = spare ? spare : malloc(sizeof(Graph));
+  **place = (Graph){.id = stream->capture = ++serial, .mode = how, .context = stream->context};
+  return spare = NULL, 0;
 }
 int cuStreamEndCapture(Stream *handle, Graph **graph) {
   STREAM(handle);
@@ -197,11 +200,11 @@ int cuGraphLaunch(Graph *graph, Stream *stream) {
   for (int i = 0; i < graph->count; i++) run(graph->work[i]);
   return 0;
 }
-int cuGraphDestroy(Graph *graph) {
+int cuGraphExecDestroy(Graph *graph) {
   if (graph->object && !--graph->object->count) graph->object->destroy(graph->object->data);
   return 0;
 }
-int cuGraphExecDestroy(Graph *graph) { return cuGraphDestroy(graph); }
+int cuGraphDestroy(Graph *graph) { ENTER; return cuGraphExecDestroy(spare = graph); }
 
 int cuMemGetInfo_v2(size_t *free, size_t *total) { ENTER; return *free = CAPACITY - used[CURRENT->device], *total = CAPACITY, 0; }
 int cuMemAlloc_v2(char **result, size_t bytes) { return allocate(result, bytes, DEVICE); }

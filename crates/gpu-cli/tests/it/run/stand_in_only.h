@@ -94,6 +94,24 @@ static void no_context_after_reset(void) {
   pthread_join(thread, NULL);
 }
 
+/* A graph that gets the handle of a destroyed one does not allocate that one's result. */
+static void same_handle(void) {
+  Handle branch, graph, empty;
+  Address result;
+  OK(cuStreamCreate(&branch, 1));
+  Handle first = capture(s, branch, 1, &result);
+  OK(cuStreamBeginCapture(s, GLOBAL));
+  OK(cuStreamEndCapture(s, &graph));
+  OK(cuGraphInstantiateWithFlags(&empty, graph, 0));
+  OK(cuGraphLaunch(first, s));
+  OK(cuMemFreeAsync(result, s));
+  OK(cuGraphLaunch(empty, s));
+  IS(figure(USED), 0);
+  OK(cuGraphExecDestroy(first));
+  IS(held_after_trim(0), 0);
+}
+
 #define STAND_IN_ONLY S(calls_in_children), S(no_pages), S(second_device), S(unknown_version), \
   S(reset_other_device), S(release_each_device), \
-  S(reset_in_capture), S(no_context_after_reset)
+  S(reset_in_capture), S(no_context_after_reset), \
+  S(same_handle)
