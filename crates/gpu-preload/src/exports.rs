@@ -125,6 +125,10 @@ hooks! { call;
         => graphs::begin(call, Passed::new(call, stream), Server::Driver);
     cuStreamEndCapture / cuStreamEndCapture_ptsz [c"cuStreamEndCapture" 10000] (stream: RawStream, graph: *mut Handle)
         => graphs::end(call, Passed::new(call, stream), graph);
+    cuStreamUpdateCaptureDependencies / cuStreamUpdateCaptureDependencies_ptsz [c"cuStreamUpdateCaptureDependencies" 11030] (stream: RawStream, nodes: Opaque, count: usize, flags: c_uint)
+        => graphs::set_dependencies(call, Passed::new(call, stream), flags);
+    cuStreamUpdateCaptureDependencies_v2 / cuStreamUpdateCaptureDependencies_v2_ptsz [c"cuStreamUpdateCaptureDependencies" 12030] (stream: RawStream, nodes: Opaque, edges: Opaque, count: usize, flags: c_uint)
+        => graphs::set_dependencies(call, Passed::new(call, stream), flags);
     cuStreamDestroy_v2 [c"cuStreamDestroy" 4000] (stream: RawStream) => graphs::destroy_stream(call, Passed::new(call, stream));
     cuGraphInstantiate_v2 [c"cuGraphInstantiate" 11000] (result: *mut Handle, graph: Handle, node: Opaque, log: Opaque, room: usize)
         => results::instantiate(call, || *result, graph);

@@ -4,7 +4,7 @@
 //! graph then gets a *user object*, which CUDA passes on to its clones, its parents and its executable
 //! forms, and destroys once the last of them has gone and has run. That gives up the graph's memory.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
@@ -148,8 +148,24 @@ pub(crate) unsafe fn end(call: Call<'_>, stream: Passed, graph: *mut Handle) -> 
 /// `cuStreamDestroy`. The next stream may get the same handle, and has no place in the capture's order.
 pub(crate) fn destroy_stream(call: Call<'_>, stream: Passed) -> Status {
     let Some(name) = any_open().then(|| name(stream)) else { return call.forward() };
-    lock(&OPEN).iter_mut().for_each(|open| open.streams.retain(|&joined| joined != name));
+    forget_order(name);
     call.forward_then(|| abandon(name))
+}
+
+/// `cuStreamUpdateCaptureDependencies`. Once those are replaced, the stream's next work may run
+/// beside its earlier work.
+pub(crate) fn set_dependencies(call: Call<'_>, stream: Passed, flags: c_uint) -> Status {
+    const SET: c_uint = 1;
+    call.forward_then(|| {
+        if flags & SET != 0 {
+            forget_order(name(stream));
+        }
+    })
+}
+
+/// Makes the stream [`join`] anew, so that it reuses none of its earlier temporaries.
+fn forget_order(name: StreamName) {
+    lock(&OPEN).iter_mut().for_each(|open| open.streams.retain(|&joined| joined != name));
 }
 
 /// The streams on which captures have begun in the primary context of `device`.

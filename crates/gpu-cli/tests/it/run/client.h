@@ -36,6 +36,7 @@ typedef void *Handle;
   F(cuGraphLaunch, , 12000, Handle, Handle) \
   F(cuGraphDestroy, , 12000, Handle) \
   F(cuGraphExecDestroy, , 12000, Handle) \
+  F(cuStreamUpdateCaptureDependencies, , 12000, Handle, Handle *, size_t, unsigned) \
   F(cuMemGetInfo, _v2, 12000, size_t *, size_t *) \
   F(cuMemAlloc, _v2, 12000, Address *, size_t) \
   F(cuMemHostAlloc, , 12000, void **, size_t, unsigned) \

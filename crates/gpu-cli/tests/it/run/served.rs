@@ -83,6 +83,13 @@ fn a_graph_is_not_taken_for_an_earlier_one_with_its_handle() {
 }
 
 #[test]
+fn parallel_branches_of_one_stream_share_no_temporary() {
+    let stage = Stage::new();
+    assert_eq!(stage.run("./client linked branches_on_one_stream").err, "");
+    assert_eq!(stage.run("./loader proc branches_on_one_stream").err, "");
+}
+
+#[test]
 fn a_limit_gives_cudas_status_and_one_message() {
     let stage = Stage::new();
     let said = stage.run("--limit 64MiB ./client linked limit").err;

@@ -183,6 +183,7 @@ int cuStreamBeginCapture_v2(Stream *handle, int how) {
   **place = (Graph){.id = stream->capture = ++serial, .mode = how, .context = stream->context};
   return spare = NULL, 0;
 }
+int cuStreamUpdateCaptureDependencies(Stream *handle, void *nodes, size_t count, unsigned flags) { STREAM(handle); return stream->graph ? 0 : 401; }
 int cuStreamEndCapture(Stream *handle, Graph **graph) {
   STREAM(handle);
   if (!stream->graph) return 401;

@@ -111,7 +111,22 @@ static void same_handle(void) {
   IS(held_after_trim(0), 0);
 }
 
+/* One stream captures two branches that may run at once, so their temporaries must differ. */
+static void branches_on_one_stream(void) {
+  enum { ADD, SET };
+  Handle graph;
+  Address temporaries[4];
+  OK(cuStreamBeginCapture(s, GLOBAL));
+  for (int i = 0; i < 4; i++) {
+    OK(cuMemFreeAsync(temporaries[i] = filled(MIB, 1, s), s));
+    OK(cuStreamUpdateCaptureDependencies(s, NULL, 0, i == 1 ? SET : ADD));
+  }
+  OK(cuStreamEndCapture(s, &graph));
+  TRUE(temporaries[0] == temporaries[1] && temporaries[1] != temporaries[2] && temporaries[2] == temporaries[3]);
+}
+
 #define STAND_IN_ONLY S(calls_in_children), S(no_pages), S(second_device), S(unknown_version), \
   S(reset_other_device), S(release_each_device), \
   S(reset_in_capture), S(no_context_after_reset), \
-  S(same_handle)
+  S(same_handle), \
+  S(branches_on_one_stream)
