@@ -108,9 +108,17 @@ hooks! { call;
     cuMemCreate [c"cuMemCreate" 10020] (result: Opaque, bytes: usize, properties: Opaque, flags: u64) => pools::with_room(call);
     cuArrayCreate_v2 [c"cuArrayCreate" 3020] (result: Opaque, shape: Opaque) => pools::with_room(call);
     cuArray3DCreate_v2 [c"cuArray3DCreate" 3020] (result: Opaque, shape: Opaque) => pools::with_room(call);
+    cuMipmappedArrayCreate [c"cuMipmappedArrayCreate" 5000] (result: Opaque, shape: Opaque, levels: c_uint) => pools::with_room(call);
+    cuModuleLoad [c"cuModuleLoad" 2000] (result: Opaque, file: Opaque) => pools::with_room(call);
     cuModuleLoadData [c"cuModuleLoadData" 2000] (result: Opaque, image: Opaque) => pools::with_room(call);
+    cuModuleLoadDataEx [c"cuModuleLoadDataEx" 2010] (result: Opaque, image: Opaque, count: c_uint, options: Opaque, values: Opaque) => pools::with_room(call);
+    cuModuleLoadFatBinary [c"cuModuleLoadFatBinary" 2000] (result: Opaque, image: Opaque) => pools::with_room(call);
     cuModuleGetFunction [c"cuModuleGetFunction" 2000] (result: Opaque, module: Handle, name: Opaque) => pools::with_room(call);
     cuLaunchKernel / cuLaunchKernel_ptsz [c"cuLaunchKernel" 7000] (kernel: Handle, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: RawStream, arguments: Opaque, extra: Opaque)
+        => pools::with_room(call);
+    cuLaunchKernelEx / cuLaunchKernelEx_ptsz [c"cuLaunchKernelEx" 11060] (options: Opaque, kernel: Handle, arguments: Opaque, extra: Opaque)
+        => pools::with_room(call);
+    cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz [c"cuLaunchCooperativeKernel" 9000] (kernel: Handle, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: RawStream, arguments: Opaque)
         => pools::with_room(call);
 
     cuDevicePrimaryCtxRetain [c"cuDevicePrimaryCtxRetain" 7000] (result: Opaque, device: c_int) => devices::retain(call, device);

@@ -90,6 +90,12 @@ fn parallel_branches_of_one_stream_share_no_temporary() {
 }
 
 #[test]
+fn the_heap_makes_room_for_arrays_modules_and_launches() {
+    let stage = Stage::new();
+    assert_eq!(stage.run("./loader proc room_for_each_call").err, "");
+}
+
+#[test]
 fn a_limit_gives_cudas_status_and_one_message() {
     let stage = Stage::new();
     let said = stage.run("--limit 64MiB ./client linked limit").err;

@@ -279,6 +279,14 @@ SAME(cuMemcpyDtoH_v2, cuMemcpy);
 SAME(cuMemcpyHtoDAsync_v2, cuMemcpyAsync);
 SAME(cuMemcpyDtoHAsync_v2, cuMemcpyAsync);
 
+static int needs_room(void) { ENTER; return used[CURRENT->device] > CAPACITY / 8 ? NO_MEMORY : 0; }
+SAME(cuMipmappedArrayCreate, needs_room);
+SAME(cuModuleLoad, needs_room);
+SAME(cuModuleLoadDataEx, needs_room);
+SAME(cuModuleLoadFatBinary, needs_room);
+SAME(cuLaunchKernelEx, needs_room);
+SAME(cuLaunchCooperativeKernel, needs_room);
+
 #define OWN(stream) (stream ? stream : (Stream *)2)
 int cuMemAllocAsync_ptsz(char **result, size_t bytes, Stream *stream) { return cuMemAllocAsync(result, bytes, OWN(stream)); }
 int cuMemFreeAsync_ptsz(char *address, Stream *stream) { return cuMemFreeAsync(address, OWN(stream)); }

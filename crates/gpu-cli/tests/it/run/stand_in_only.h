@@ -125,8 +125,21 @@ static void branches_on_one_stream(void) {
   TRUE(temporaries[0] == temporaries[1] && temporaries[1] != temporaries[2] && temporaries[2] == temporaries[3]);
 }
 
+/* In the stand-in each of these calls needs most of the device for a moment, and reads no argument. */
+static void room_for_each_call(void) {
+  const char *names[] = {"cuMipmappedArrayCreate", "cuModuleLoad", "cuModuleLoadDataEx",
+                         "cuModuleLoadFatBinary", "cuLaunchKernelEx", "cuLaunchCooperativeKernel"};
+  for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+    int (*call)(long, long, long, long, long, long, long, long, long, long) = find("proc", names[i], names[i], 12000);
+    enter(names[i]);
+    pass_through(200 * MIB);
+    IS(call(0, 0, 0, 0, 0, 0, 0, 0, 0, 0), 0);
+  }
+}
+
 #define STAND_IN_ONLY S(calls_in_children), S(no_pages), S(second_device), S(unknown_version), \
   S(reset_other_device), S(release_each_device), \
   S(reset_in_capture), S(no_context_after_reset), \
   S(same_handle), \
-  S(branches_on_one_stream)
+  S(branches_on_one_stream), \
+  S(room_for_each_call)
