@@ -5,7 +5,7 @@
 //! without us.
 
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
 use gpu_core::internal::{ignore_poison, lock};
 use gpu_core::sys::{Address, Status, fork};
@@ -13,19 +13,24 @@ use gpu_core::sys::{Address, Status, fork};
 use crate::graphs;
 use crate::real::{self, Call, Handle};
 use crate::report::{note_peaks, say};
-use crate::served::{Block, Books, Served};
+use crate::served::{self, Block, Books, Served};
 
 /// How many contexts that are not served are remembered as such.
 const REMEMBERED: usize = 64;
 
 static SERVED: RwLock<Vec<Arc<Served>>> = RwLock::new(Vec::new());
-/// Held while a heap is made or taken down. It comes before every other lock.
+/// Held while a heap is made or taken down. It comes before every other lock but the loader's.
 static CHANGES: Mutex<Changes> = Mutex::new(Changes { refused: Vec::new(), retains: Vec::new() });
 
 struct Changes {
     refused: Vec<Handle>,
     /// A device for each retain of a primary context that the program has not yet released.
     retains: Vec<c_int>,
+}
+
+fn changes() -> MutexGuard<'static, Changes> {
+    real::look_up_all();
+    lock(&CHANGES)
 }
 
 /// Every heap, retired ones too.
@@ -40,7 +45,7 @@ pub(crate) fn active() -> impl Iterator<Item = Arc<Served>> {
 
 /// Runs `work` while no heap is made or taken down.
 pub(crate) fn without_changes<T>(work: impl FnOnce() -> T) -> T {
-    let _changes = lock(&CHANGES);
+    let _changes = changes();
     work()
 }
 
@@ -68,16 +73,22 @@ fn existing(context: Handle) -> Option<Arc<Served>> {
 
 #[cold]
 fn create(context: Handle) -> Option<Arc<Served>> {
-    let mut changes = lock(&CHANGES);
     // A heap that is made during a capture would know nothing of it.
-    if changes.refused.contains(&context) || graphs::any_open() {
+    let is_barred = |changes: &Changes| changes.refused.contains(&context) || graphs::any_open();
+    if is_barred(&lock(&CHANGES)) {
+        return existing(context);
+    }
+    // This takes the loader's lock.
+    let driver = served::load_driver();
+    let mut changes = changes();
+    if is_barred(&changes) {
         return existing(context);
     }
     if let Some(served) = existing(context) {
         return Some(served);
     }
     let made = device_of_primary(context).and_then(|ordinal| {
-        let made = Served::new(ordinal, context);
+        let made = driver.and_then(|driver| Served::new(driver, ordinal, context));
         made.inspect_err(|error| {
             say(format_args!("device {ordinal} is left to the driver: {error}"))
         })
@@ -116,7 +127,7 @@ pub(crate) fn retain(call: Call<'_>, device: c_int) -> Status {
     call.forward_then(|| {
         // CUDA has started, so a child that is forked from now on cannot use it.
         fork::watch();
-        let mut changes = lock(&CHANGES);
+        let mut changes = changes();
         if !changes.retains.contains(&device) {
             active().for_each(|served| served.open_to_peers());
         }
@@ -126,7 +137,7 @@ pub(crate) fn retain(call: Call<'_>, device: c_int) -> Status {
 
 /// `cuDevicePrimaryCtxRelease`. A heap with blocks out stays, and keeps the context.
 pub(crate) fn release(call: Call<'_>, device: c_int) -> Status {
-    let mut changes = lock(&CHANGES);
+    let mut changes = changes();
     if let Some(position) = changes.retains.iter().position(|&retained| retained == device) {
         changes.retains.swap_remove(position);
     }
@@ -139,7 +150,7 @@ pub(crate) fn release(call: Call<'_>, device: c_int) -> Status {
 
 /// `cuDevicePrimaryCtxReset`. Live blocks outlast a reset, as those of the driver's pool do.
 pub(crate) fn reset(call: Call<'_>, device: c_int) -> Status {
-    let _changes = lock(&CHANGES);
+    let _changes = changes();
     // Every heap may have events in this context, and one that stays goes on recording them there.
     let ordinals = Vec::from_iter(active().map(|served| served.device.ordinal() as c_int));
     ordinals.into_iter().for_each(close_if_unused);

@@ -43,6 +43,8 @@ macro_rules! hook {
             if fork::is_child() {
                 return $call.forward();
             }
+            // The hook may pass the call on under a lock.
+            REAL.address();
             // SAFETY: the arguments are the program's own, and valid until this returns.
             #[allow(unused_unsafe, reason = "some hooks only pass their arguments on")]
             let serve = || unsafe { $body };

@@ -1,11 +1,12 @@
 //! The real driver, and the calls that the hooks make on it.
 //!
-//! Nothing here takes a lock: a hook may be called from a library's constructor, under the loader's.
+//! A hook may be called from a library's constructor, under the loader's lock. A lookup takes that
+//! lock too, so none may be made under one of ours.
 #![allow(non_snake_case, reason = "they are the driver's names")]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem;
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::Ordering::{self, Acquire, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
@@ -20,8 +21,8 @@ pub(crate) fn file() -> Option<&'static CStr> {
     // SAFETY: the names are terminated, and zeros are a valid `Dl_info`. The library is never closed,
     // so its name lives for good.
     unsafe {
-        let library = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY).as_mut()?;
-        let function = libc::dlsym(library, c"cuDriverGetVersion".as_ptr());
+        let library = NonNull::new(libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY))?;
+        let function = libc::dlsym(library.as_ptr(), c"cuDriverGetVersion".as_ptr());
         let mut found: libc::Dl_info = mem::zeroed();
         (libc::dladdr(function, &mut found) != 0).then(|| CStr::from_ptr(found.dli_fname))
     }
@@ -50,8 +51,8 @@ impl Symbol {
     fn look_up(&self) -> *mut c_void {
         // SAFETY: both names are terminated, and the library is loaded already.
         let found = file().and_then(|file| unsafe {
-            let driver = libc::dlopen(file.as_ptr(), libc::RTLD_LAZY).as_mut()?;
-            Some(libc::dlsym(driver, self.name.as_ptr().cast()))
+            let driver = NonNull::new(libc::dlopen(file.as_ptr(), libc::RTLD_LAZY))?;
+            Some(libc::dlsym(driver.as_ptr(), self.name.as_ptr().cast()))
         });
         found.inspect(|&found| self.address.store(found, Release)).unwrap_or(null_mut())
     }
@@ -68,18 +69,31 @@ macro_rules! invoke {
 pub(crate) use invoke;
 
 macro_rules! functions {
-    ($($name:ident($($argument:ident: $type:ty),*);)*) => {$(
+    ($($name:ident($($argument:ident: $type:ty),*);)*) => {
+        struct Symbols { $($name: Symbol),* }
+        static SYMBOLS: Symbols = Symbols { $($name: Symbol::new(concat!(stringify!($name), "\0"))),* };
+
+        /// Looks up every function of this module, so that they can be called under a lock.
+        pub(crate) fn look_up_all() {
+            $(SYMBOLS.$name.address();)*
+        }
+
+        $(function!($name($($argument: $type),*));)*
+    };
+}
+
+macro_rules! function {
+    ($name:ident($($argument:ident: $type:ty),*)) => {
         /// # Safety
         ///
         /// As for the driver's function.
         #[inline]
         pub(crate) unsafe fn $name($($argument: $type),*) -> Result<(), Status> {
-            static SYMBOL: Symbol = Symbol::new(concat!(stringify!($name), "\0"));
             // SAFETY: the types are those of `cuda.h`, and the caller vouches for the values.
-            let status = unsafe { invoke!(SYMBOL, $($argument: $type),*) };
+            let status = unsafe { invoke!(SYMBOLS.$name, $($argument: $type),*) };
             if status == Status::SUCCESS { Ok(()) } else { Err(status) }
         }
-    )*};
+    };
 }
 
 functions! {

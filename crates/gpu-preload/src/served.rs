@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use gpu_alloc::{Heap, RawHeap, open_mappings};
 use gpu_core::internal::lock;
@@ -87,13 +87,17 @@ impl Books {
     }
 }
 
+/// A `Cuda` for one heap, since one that has seen a context before a reset is of no use after it.
+pub(crate) fn load_driver() -> Result<Arc<Cuda>> {
+    let file = OsStr::from_bytes(real::file().unwrap_or_default().to_bytes());
+    // SAFETY: the file is the driver that the program itself is using.
+    Ok(unsafe { Cuda::load_from(&[file]) }?)
+}
+
 impl Served {
     /// Makes the heap of a device whose primary context is `context`, and retains that once.
-    pub(crate) fn new(ordinal: u32, context: Handle) -> Result<Self> {
-        let file = OsStr::from_bytes(real::file().unwrap_or_default().to_bytes());
-        // A `Cuda` of its own, since one that has seen the context before a reset is of no use after it.
-        // SAFETY: the file is the driver that the program itself is using.
-        let device = Device::with_driver(unsafe { Cuda::load_from(&[file]) }?, ordinal)?;
+    pub(crate) fn new(driver: Arc<Cuda>, ordinal: u32, context: Handle) -> Result<Self> {
+        let device = Device::with_driver(driver, ordinal)?;
         let limit = Limit::from_environment()?.map(|limit| limit.bytes);
         device.raw_context()?;
         // The driver cannot copy between the mapped pages of two devices that no link joins.

@@ -38,7 +38,7 @@ impl Stage {
             include_str!("client.c"),
             "-DLINKED driver/libcuda.so.1 -o client",
         );
-        stage.compile("client.c", include_str!("client.c"), "-o loader");
+        stage.compile("client.c", include_str!("client.c"), "-rdynamic -o loader");
         stage
     }
 

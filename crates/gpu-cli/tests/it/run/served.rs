@@ -96,6 +96,15 @@ fn the_heap_makes_room_for_arrays_modules_and_launches() {
 }
 
 #[test]
+fn a_constructor_can_use_cuda_while_a_heap_is_made() {
+    let stage = Stage::new();
+    let plugin = "void in_constructor(void);
+        __attribute__((constructor)) static void run(void) { in_constructor(); }";
+    stage.compile("plugin.c", plugin, "-shared -fPIC -o plugin.so");
+    assert_eq!(stage.run("./loader proc constructor").err, "");
+}
+
+#[test]
 fn a_limit_gives_cudas_status_and_one_message() {
     let stage = Stage::new();
     let said = stage.run("--limit 64MiB ./client linked limit").err;

@@ -137,9 +137,32 @@ static void room_for_each_call(void) {
   }
 }
 
+/* A library's constructor runs under the loader's lock, and uses CUDA while another thread makes a heap. */
+static pthread_t beside;
+static void *allocate_once(void *unused) {
+  OK(cuCtxSetCurrent(context));
+  pass_through(MIB);
+  return unused;
+}
+void in_constructor(void) {
+  Handle retained;
+  pthread_create(&beside, NULL, allocate_once, NULL);
+  usleep(200000);
+  OK(cuDevicePrimaryCtxRetain(&retained, 0));
+  pass_through(MIB);
+}
+static void constructor(void) {
+  pass_through(MIB);
+  start(1);
+  alarm(20);
+  TRUE(dlopen("./plugin.so", RTLD_NOW));
+  pthread_join(beside, NULL);
+}
+
 #define STAND_IN_ONLY S(calls_in_children), S(no_pages), S(second_device), S(unknown_version), \
   S(reset_other_device), S(release_each_device), \
   S(reset_in_capture), S(no_context_after_reset), \
   S(same_handle), \
   S(branches_on_one_stream), \
-  S(room_for_each_call)
+  S(room_for_each_call), \
+  S(constructor)
