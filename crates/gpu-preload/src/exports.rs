@@ -18,7 +18,7 @@ use crate::real::{self, Call, Handle, Passed, Symbol, invoke};
 use crate::report::Direction::{self, ToDevice, ToHost};
 use crate::{devices, memory, pointers, pools, results};
 
-/// Any pointer that is only passed on.
+/// A pointer whose target's type does not matter here.
 type Opaque = *mut c_void;
 
 struct Hook {

@@ -80,7 +80,8 @@ pub(crate) fn begin(call: Call<'_>, stream: Passed, server: Server) -> Status {
     release_dead();
     let memory = devices::without_changes(|| {
         OPEN_COUNT.fetch_add(1, SeqCst);
-        // SAFETY: no stream is named, and every capture that began through us has been announced.
+        // SAFETY: no stream is named, and this hook announces every capture unless the driver has
+        // refused to describe its stream.
         let announce =
             |served: Arc<Served>| Some((unsafe { served.raw.begin_capture(&[]) }.ok()?, served));
         devices::active().filter_map(announce).collect()
