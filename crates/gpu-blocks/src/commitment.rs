@@ -13,7 +13,7 @@ use gpu_core::internal::{ignore_poison, lock};
 use rangemap::RangeSet;
 
 use crate::holder::{Admitted, Holder, Identity, Needs, locked};
-use crate::marks::{Retired, Users};
+use crate::marks::Users;
 use crate::pages::Pages;
 use crate::ranges::{parts_within, scaled};
 use crate::{Error, Result};
@@ -106,12 +106,12 @@ impl<K: Kind> Holder for Commitment<K> {
         &self.identity
     }
 
-    fn admit(&self, stream: &Stream, needs: &Needs, retired: &mut Retired) -> Admitted<'_> {
+    fn admit(&self, stream: &Stream, needs: &Needs) -> Admitted<'_> {
         let mut state = locked(&self.state)?;
         for bytes in needs.ranges.iter() {
             state.expect_committed(&(bytes.start / self.size..bytes.end.div_ceil(self.size)))?;
         }
-        state.users.note(stream, 0, needs.follows_all, retired);
+        state.users.note(stream, 0, needs.follows_all);
         Ok(Box::new(state))
     }
 }

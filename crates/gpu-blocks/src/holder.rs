@@ -17,7 +17,7 @@ use gpu_core::sys::Annotation;
 use gpu_core::{Result, Stream};
 use rangemap::RangeSet;
 
-use crate::marks::{Marks, Retired};
+use crate::marks::Marks;
 
 /// A holder's lock, whatever it guards.
 pub(crate) trait Lock {}
@@ -29,7 +29,7 @@ pub(crate) trait Holder: Send + Sync + 'static {
     fn identity(&self) -> &Identity;
 
     /// Checks and orders a use on `stream`, which is no capture's. No memory leaves until the result is dropped.
-    fn admit(&self, stream: &Stream, needs: &Needs, retired: &mut Retired) -> Admitted<'_>;
+    fn admit(&self, stream: &Stream, needs: &Needs) -> Admitted<'_>;
 
     /// Blocks for the work of earlier holders, before the host touches the memory.
     fn admit_host(&self) -> Result<()> {
@@ -120,7 +120,7 @@ pub(crate) fn locked<T>(state: &Mutex<T>) -> Result<Locked<'_, T>> {
     not_forked().map(|()| Locked { guard: lock(state), _no_reclaim: NoReclaim::default() })
 }
 
-/// Driver calls under this lock trim no cache, since a trim may drop a borrowed stream and with it a lease.
+/// Under this lock no cache is trimmed and no borrowed stream's owner is dropped, since that may hold a lease.
 pub(crate) struct Locked<'a, T> {
     guard: MutexGuard<'a, T>,
     _no_reclaim: NoReclaim,
@@ -153,7 +153,7 @@ impl<H: Holder> Guard for Watch<H> {
         let bound = (range == (0..0)).then_some(follows_all);
         let Some(capture) = stream.as_capture() else {
             let needs = Needs { follows_all, bound, ..Needs::default() };
-            return admit(&*self.0, stream, &needs, &mut Retired::default()).map(drop);
+            return admit(&*self.0, stream, &needs).map(drop);
         };
         let replays = capture.attachment(Replays::default)?;
         let (mut entries, new) =
@@ -187,23 +187,15 @@ type Entry = (Arc<dyn Holder>, Needs);
 
 impl Attachment for Replays {
     fn replay(&self, stream: &Stream, launch: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        // Declared before the locks, so that it is dropped after them.
-        let mut retired = Retired::default();
         let entries = locked(&self.0)?;
-        let locks =
-            entries.values().map(|(holder, needs)| admit(&**holder, stream, needs, &mut retired));
+        let locks = entries.values().map(|(holder, needs)| admit(&**holder, stream, needs));
         let _locks = locks.collect::<Result<Vec<_>>>()?;
         launch()
     }
 }
 
-fn admit<'a>(
-    holder: &'a dyn Holder,
-    stream: &Stream,
-    needs: &Needs,
-    retired: &mut Retired,
-) -> Admitted<'a> {
-    let lock = holder.admit(stream, needs, retired)?;
+fn admit<'a>(holder: &'a dyn Holder, stream: &Stream, needs: &Needs) -> Admitted<'a> {
+    let lock = holder.admit(stream, needs)?;
     needs.bound.into_iter().for_each(|write| holder.identity().announce_bound(write));
     Ok(lock)
 }

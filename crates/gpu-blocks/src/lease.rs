@@ -8,7 +8,7 @@ use gpu_core::Stream;
 
 use crate::holder::{Admitted, Holder, Identity, Needs, guard_of, locked};
 use crate::ledger::Ledger;
-use crate::marks::{Marks, Retired, Users};
+use crate::marks::{Marks, Users};
 use crate::places::Run;
 use crate::ranges::scaled;
 use crate::{Error, Result};
@@ -184,19 +184,18 @@ impl Holder for Tenure {
         &self.identity
     }
 
-    fn admit(&self, stream: &Stream, needs: &Needs, retired: &mut Retired) -> Admitted<'_> {
+    fn admit(&self, stream: &Stream, needs: &Needs) -> Admitted<'_> {
         let mut state = locked(&self.state)?;
         if let Some(first) = self.runs.first().filter(|_| state.given_back) {
             return Err(Error::GivenBack { first_block: first.start as u32 }.into());
         } else if state.users.version(stream).is_none() {
             state.earlier.make_wait(stream)?;
         }
-        state.users.note(stream, 0, needs.follows_all, retired);
+        state.users.note(stream, 0, needs.follows_all);
         Ok(Box::new(state))
     }
 
     fn admit_host(&self) -> gpu_core::Result<()> {
-        // The clone also outlasts the lock below, as `Retired` streams do.
         let earlier = locked(&self.state)?.earlier.clone();
         earlier.synchronize()?;
         locked(&self.state)?.earlier = Marks::default();

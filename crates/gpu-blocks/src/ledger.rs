@@ -24,7 +24,7 @@ use gpu_core::internal::ignore_poison;
 
 use crate::Result;
 use crate::holder::{Admitted, Holder, Identity, Needs, locked};
-use crate::marks::{Marks, Retired, Users};
+use crate::marks::{Marks, Users};
 use crate::places::{FIRST, Places, Run};
 use crate::ranges::{parts_within, scaled};
 
@@ -107,7 +107,7 @@ impl Ledger {
 
     /// Puts `runs`, which were taken, back in the pool behind the work at `ends`.
     pub(crate) fn put(&self, runs: &[Run], ends: Marks) -> Result<()> {
-        let (version, _finished) = locked(&self.order)?.file(ends);
+        let version = locked(&self.order)?.file(ends);
         let mut places = locked(&self.places)?;
         places.put(runs, version);
         self.announce(&self.identity, runs);
@@ -140,23 +140,17 @@ impl Ledger {
 }
 
 impl Order {
-    /// Begins a new version, for blocks whose work is at `ends`. It also gives the marks that it has swept out,
-    /// which must outlast the lock as [`Retired`] streams do.
-    fn file(&mut self, ends: Marks) -> (u64, Vec<Marks>) {
-        let mut finished = Vec::new();
+    /// Begins a new version, for blocks whose work is at `ends`.
+    fn file(&mut self, ends: Marks) -> u64 {
         self.version += 1;
         if !ends.is_empty() {
             self.arrivals.insert(self.version, ends);
         }
         if self.arrivals.len() > 2 * self.swept + FEW_VERSIONS {
-            self.arrivals.retain(|_, ends| {
-                let has_run = matches!(ends.are_complete(), Ok(true));
-                finished.extend(has_run.then(|| std::mem::take(ends)));
-                !has_run
-            });
+            self.arrivals.retain(|_, ends| !matches!(ends.are_complete(), Ok(true)));
             self.swept = self.arrivals.len();
         }
-        (self.version, finished)
+        self.version
     }
 }
 
@@ -165,7 +159,7 @@ impl Holder for Ledger {
         &self.identity
     }
 
-    fn admit(&self, stream: &Stream, needs: &Needs, retired: &mut Retired) -> Admitted<'_> {
+    fn admit(&self, stream: &Stream, needs: &Needs) -> Admitted<'_> {
         let mut order = locked(&self.order)?;
         let (last, now) = (order.users.version(stream).unwrap_or(0), order.version);
         if last < now {
@@ -173,7 +167,7 @@ impl Holder for Ledger {
             order.arrivals.range(last + 1..).for_each(|(_, each)| ends.add(each));
             ends.make_wait(stream)?;
         }
-        order.users.note(stream, now, needs.follows_all, retired);
+        order.users.note(stream, now, needs.follows_all);
         Ok(Box::new(order))
     }
 }

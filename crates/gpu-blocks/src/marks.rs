@@ -95,11 +95,6 @@ impl Marks {
     }
 }
 
-/// Borrowed streams that have been struck off. The last handle of one drops its owner, which may hold a lease,
-/// so these are dropped only once no holder is locked.
-#[derive(Default)]
-pub(crate) struct Retired(Vec<Stream>);
-
 /// The streams that have used some memory. Work that was declared may not be queued yet, so a stream is
 /// struck off only where the borrow checker shows that it has been.
 #[derive(Default)]
@@ -124,17 +119,9 @@ impl Users {
     }
 
     /// Notes a use. One that `follows_all` the earlier ones stands for them.
-    pub(crate) fn note(
-        &mut self,
-        stream: &Stream,
-        version: u64,
-        follows_all: bool,
-        retired: &mut Retired,
-    ) {
+    pub(crate) fn note(&mut self, stream: &Stream, version: u64, follows_all: bool) {
         if follows_all {
-            for user in self.0.extract_if(.., |user| user.stream != *stream) {
-                retired.0.extend(user.stream.is_borrowed().then(|| user.stream.upgrade()));
-            }
+            self.0.retain(|user| user.stream == *stream);
         }
         if let Some(user) = self.0.iter_mut().find(|user| user.stream == *stream) {
             (user.version, user.end) = (version, None);

@@ -12,6 +12,7 @@ use crate::callback::Callbacks;
 use crate::foreign::RelaxedMode;
 use crate::handle::Handle;
 use crate::passive::Passives;
+use crate::reclaim::NoReclaim;
 use crate::stream_index::StreamIndex;
 use crate::timeline::Timeline;
 use crate::{Capture, Device, Result};
@@ -287,6 +288,10 @@ impl Drop for Inner {
         });
         for error in event.into_iter().chain(stream).filter_map(Result::<()>::err) {
             tracing::warn!(%error, "leaking part of a stream");
+        }
+        // The owner may hold a buffer, whose drop needs a lock that this thread has now.
+        if let Some(owner) = self.owner.take() {
+            NoReclaim::drop_outside(owner);
         }
     }
 }

@@ -112,3 +112,25 @@ fn a_logged_free_may_make_the_upstream_drop_a_logged_buffer() {
         Ok(())
     });
 }
+
+#[test]
+fn a_replay_may_drop_the_owner_of_a_buffer_that_it_uses() {
+    without_deadlock(|rig| {
+        let ([theirs, stream], heap) = (rig.streams(), Heap::new(rig.device())?);
+        let (mut written, read) = (heap.zeroed::<u8>(8, &stream)?, heap.zeroed::<u8>(8, &stream)?);
+        let (graph, ()) = stream.capture(|stream| {
+            read.read_on(stream)?;
+            written.fill_bytes(1, stream)
+        })?;
+        // SAFETY: the owner holds the stream.
+        let borrowed = unsafe { Stream::from_raw(rig.device(), theirs.raw(), (read, theirs)) };
+        written.read_on(&borrowed)?;
+        drop(borrowed);
+        // This ends the borrow, and leaves the stream among the readers for the replay to strike off.
+        let (second, ()) = stream.capture(|stream| written.fill_bytes(0, stream))?;
+        graph.replay()?;
+        drop((graph, second, written));
+        assert_eq!(heap.usage()?.live, 0);
+        Ok(())
+    });
+}

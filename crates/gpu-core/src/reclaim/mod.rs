@@ -5,14 +5,14 @@
 //! again. They give up only what is lacking, or a doubling amount where that is not known.
 
 mod driver_pools;
+mod no_reclaim;
 
-use std::cell::Cell;
-use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 pub use driver_pools::{destroy_pool, trim_pool};
 use gpu_sys::RawPool;
+pub use no_reclaim::NoReclaim;
 
 use crate::internal::{RelaxedMode, lock};
 use crate::{Device, Result};
@@ -23,11 +23,6 @@ const FIRST_STEP: usize = 64 << 20;
 const MARGIN: usize = 4 << 20;
 /// After a trim in vain, the same request causes no other for this many times as long, up to a limit.
 const REST: (u32, Duration) = (20, Duration::from_secs(1));
-
-thread_local! {
-    /// How many [`NoReclaim`]s this thread holds.
-    static FORBIDDEN: Cell<usize> = const { Cell::new(0) };
-}
 
 /// Something that keeps unused device memory.
 pub trait Cache: Send + Sync {
@@ -53,25 +48,6 @@ pub enum Effort {
     Freeing,
     /// Also block until queued work has run.
     Waiting,
-}
-
-/// While it lives, no call of this thread reclaims. It goes with every lock that a trim could need.
-#[derive(Debug)]
-pub struct NoReclaim(PhantomData<*const ()>);
-
-impl Default for NoReclaim {
-    #[inline]
-    fn default() -> Self {
-        FORBIDDEN.set(FORBIDDEN.get() + 1);
-        Self(PhantomData)
-    }
-}
-
-impl Drop for NoReclaim {
-    #[inline]
-    fn drop(&mut self) {
-        FORBIDDEN.set(FORBIDDEN.get() - 1);
-    }
 }
 
 /// The caches of one device.
@@ -199,7 +175,7 @@ impl<'a> Reclaim<'a> {
 /// Runs `work` on the device's caches, newest first, unless this thread may not reclaim now. A failure
 /// counts as no.
 fn with_caches(device: &Device, work: impl FnOnce(&[Arc<dyn Cache>]) -> Result<bool>) -> bool {
-    let (0, Ok(gate)) = (FORBIDDEN.get(), device.gate()) else { return false };
+    let (false, Ok(gate)) = (NoReclaim::is_held(), device.gate()) else { return false };
     let _forbidden = NoReclaim::default();
     let _span = tracing::debug_span!("reclaim", device = device.ordinal()).entered();
     let _relaxed = RelaxedMode::new(device);
