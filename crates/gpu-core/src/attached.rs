@@ -12,9 +12,9 @@ use crate::internal::lock;
 pub(crate) struct Attached(Mutex<Vec<Arc<dyn Any + Send + Sync>>>);
 
 impl Attached {
-    /// The set that every open handle to this GPU has.
-    pub(crate) fn of(driver: &Arc<dyn Driver>, ordinal: u32) -> Arc<Self> {
-        type Key = (usize, u32);
+    /// The set that every open handle to this GPU has, or with no ordinal, to any GPU of the driver.
+    pub(crate) fn of(driver: &Arc<dyn Driver>, ordinal: Option<u32>) -> Arc<Self> {
+        type Key = (usize, Option<u32>);
         static OPEN: Mutex<Vec<(Key, Weak<Attached>)>> = Mutex::new(Vec::new());
 
         // A live set belongs to a handle that holds the driver, so its address is not reused.

@@ -78,8 +78,8 @@ impl Device {
         let properties = driver.properties(ordinal)?;
         tracing::debug!(driver = driver.name(), ordinal, name = properties.name, "opened a device");
         let annotated = driver.wants_annotations();
-        let attached = Attached::of(&driver, ordinal);
-        let gate = attached.get_or_make(Gate::default);
+        let attached = Attached::of(&driver, Some(ordinal));
+        let gate = attached.get_or_make(|| Gate::new(&driver));
         Ok(Self(Arc::new(Inner { attached, gate, driver, ordinal, annotated, properties })))
     }
 

@@ -4,6 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
+use gpu_sys::Driver;
+
 use crate::blocking::BlockingStreams;
 use crate::foreign::{Deferred, Watched};
 use crate::internal::lock;
@@ -13,7 +15,6 @@ use crate::{Device, GraphError, Result};
 /// How long a capture lets running jobs finish. They may be waiting for work that needs this thread.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
 pub(crate) struct Gate {
     state: Mutex<State>,
     quiet: Condvar,
@@ -32,6 +33,11 @@ struct State {
 }
 
 impl Gate {
+    pub(crate) fn new(driver: &Arc<dyn Driver>) -> Self {
+        let (state, quiet, deferred, blocking, caches) = Default::default();
+        Self { state, quiet, watched: Watched::new(driver), deferred, blocking, caches }
+    }
+
     fn lock(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }

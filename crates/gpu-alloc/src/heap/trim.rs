@@ -1,7 +1,7 @@
 //! Giving memory back.
 
 use gpu_core::Result;
-use gpu_core::internal::or_leak;
+use gpu_core::internal::{RelaxedMode, or_leak};
 
 use super::depot::Behind;
 use super::state::{Central, HeapState, Locked};
@@ -89,6 +89,7 @@ impl HeapState {
 
 impl Drop for HeapState {
     fn drop(&mut self) {
+        let _relaxed = RelaxedMode::new(&self.device);
         or_leak("a heap's memory", || self.trim(u64::MAX, Wait::ForAll));
     }
 }

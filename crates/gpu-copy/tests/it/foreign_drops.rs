@@ -7,7 +7,7 @@ use std::time::Duration;
 use gpu_alloc::{Buffered, DriverPool};
 use gpu_copy::*;
 use gpu_core::sys::CaptureMode;
-use gpu_sim::Status;
+use gpu_sim::{Sim, Status};
 use gpu_testkit::{ForeignCapture, Outcome, Rig, on_both};
 
 use crate::foreign_capture::{capturable, refusal};
@@ -186,4 +186,19 @@ fn any_one_call_may_fail_in_a_refusal_or_a_drop_with_no_harm_or_leak() {
         calls
     };
     (0..run(None)).for_each(|nth| _ = run(Some(nth)));
+}
+
+#[test]
+fn a_drop_spoils_no_global_capture_on_another_device() {
+    Rig::on_sim(Sim::builder().devices(2), |rig| {
+        let ([stream], device) = (rig.streams(), rig.device());
+        let heap = Heap::new(device)?;
+        drop(heap.zeroed::<u8>(1 << 20, &stream)?);
+        let direct = Direct::device(device)?.zeroed::<u8>(1 << 20, &stream)?;
+        let pooled = DriverPool::new(device)?.zeroed::<u8>(1 << 20, &stream)?;
+        let foreign = ForeignCapture::begin(&rig.devices()[1].stream()?, CaptureMode::Global)?;
+        drop((heap, direct, pooled));
+        assert!(foreign.end()?);
+        Ok(())
+    });
 }

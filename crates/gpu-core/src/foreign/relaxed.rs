@@ -20,8 +20,8 @@ pub struct RelaxedMode<'a> {
 }
 
 impl<'a> RelaxedMode<'a> {
-    /// Relaxes the thread if `device` has ever shared a stream with other code. A program that shares
-    /// none makes no driver call for this.
+    /// Relaxes the thread if `device` or another of its driver has ever shared a stream with other code.
+    /// A program that shares none makes no driver call for this.
     pub fn if_shared(device: &'a Device) -> Option<Self> {
         device.gate().ok()?.watched.has_had_any().then(|| Self::new(device))?
     }

@@ -1,21 +1,31 @@
 //! The shared streams of one device, for calls that would invalidate a capture on any of them.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
+use gpu_sys::Driver;
+
+use crate::attached::Attached;
 use crate::handle::Handle;
 use crate::internal::{lock, twice};
 use crate::{Device, Stream};
 
-#[derive(Default)]
 pub(crate) struct Watched {
     /// By index. A stream takes its entry out before its handle ends, so each is valid under the lock.
     streams: Mutex<Vec<(usize, Handle)>>,
-    /// Whether the device has ever had one.
-    any: AtomicBool,
+    /// Whether any device of the driver has ever had one. A capture in global mode restricts them all.
+    any: Arc<AtomicBool>,
+    /// Where the other devices find `any`.
+    _of_driver: Arc<Attached>,
 }
 
 impl Watched {
+    pub(crate) fn new(driver: &Arc<dyn Driver>) -> Self {
+        let of_driver = Attached::of(driver, None);
+        let any = of_driver.get_or_make(AtomicBool::default);
+        Self { streams: Mutex::default(), any, _of_driver: of_driver }
+    }
+
     pub(crate) fn remove(&self, index: usize) {
         lock(&self.streams).retain(|entry| entry.0 != index);
     }
