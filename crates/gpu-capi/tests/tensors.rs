@@ -16,7 +16,7 @@ const MIB: usize = 1 << 20;
 const SIZE: usize = size_of::<GpurtTensorStatistics>();
 
 static SIM: LazyLock<Arc<Sim>> = LazyLock::new(|| {
-    let sim = Sim::builder().devices(9).memory(1 << 30).build();
+    let sim = Sim::builder().devices(11).memory(1 << 30).build();
     assert!(use_devices(Device::list(sim.clone(), (0, 0)).unwrap()));
     sim
 });
@@ -296,4 +296,19 @@ fn a_limit_is_not_rounded_up_to_a_page() {
     free(allocate(98 * MIB, 8, stream));
     assert_eq!(statistics(8).reserved_bytes[0].peak, 100 << 20);
     free(kept);
+}
+
+#[test]
+fn the_half_of_a_swap_that_succeeded_holds_on_every_device() {
+    let (_turn, stream) = begin(9);
+    let large = in_region(c"large", || allocate(600 * MIB, 9, stream));
+    assert_eq!(sleep(c"large", GPURT_CONTENTS_DISCARD), GPURT_OK);
+    let small = in_region(c"small", || allocate(2 * MIB, 9, stream));
+    let in_the_way = allocate(600 * MIB, 9, stream);
+    let swapped =
+        unsafe { gpurt_region_swap(c"small".as_ptr(), GPURT_CONTENTS_DISCARD, c"large".as_ptr()) };
+    assert_eq!((swapped, region(c"small").asleep), (GPURT_OUT_OF_MEMORY, 1));
+    assert!(in_region(c"small", || allocate(1, 10, null_mut())).is_null());
+    assert_eq!(gpurt_take_last_status(), GPURT_ASLEEP);
+    [large, small, in_the_way].into_iter().for_each(free);
 }

@@ -128,6 +128,13 @@ pub unsafe extern "C" fn gpurt_region_statistics(
 /// Puts one region to sleep, wakes one, or both, one device after another.
 fn change(sleep: Option<(&Named, Contents)>, wake: Option<&Named>) -> Result<(), Failure> {
     let _no_pause = blocks::unless_paused().ok_or(Failure::RegionInCapture)?;
+    change_parts(sleep, wake).inspect_err(|_| {
+        // Half of a swap may have succeeded.
+        sleep.iter().map(|&(named, _)| named).chain(wake).for_each(Named::follow_parts);
+    })
+}
+
+fn change_parts(sleep: Option<(&Named, Contents)>, wake: Option<&Named>) -> Result<(), Failure> {
     let mut waking = wake.map_or(Ok(Vec::new()), Named::parts)?;
     if let Some((named, contents)) = sleep {
         for part in named.parts()? {

@@ -82,6 +82,13 @@ impl Named {
         Ok(lock(&PARTS)?.iter().copied().filter(|part| std::ptr::eq(part.of, self)).collect())
     }
 
+    /// Counts it as asleep if it is on any device, as its statistics do.
+    pub(super) fn follow_parts(&self) {
+        if let Some(parts) = self.parts().ok().filter(|parts| !parts.is_empty()) {
+            self.asleep.store(parts.iter().any(|part| part.region.is_asleep()), Relaxed);
+        }
+    }
+
     #[inline(never)]
     fn part_on(&'static self, device: c_int) -> Result<&'static Part, Failure> {
         let mut parts = lock(&PARTS)?;
