@@ -62,7 +62,7 @@ static void reset_other_device(void) {
     IS(held_after_trim(0), live * 2 * MIB);
     if (live) expect(kept, MIB, 2, s);
     OK(cuMemFree(filled(8 * MIB, 1, s)));
-    if (!live) IS(held_after_trim(0), 0);
+    IS(held_after_trim(0), live * 2 * MIB);
   }
 }
 static void release_each_device(void) {
