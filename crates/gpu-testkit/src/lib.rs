@@ -3,7 +3,7 @@
 mod foreign;
 mod stall;
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -34,6 +34,20 @@ impl Rig {
             panic!("{error}\n{reports:#?}");
         }
         assert!(reports.is_empty(), "{reports:#?}");
+    }
+
+    /// As [`on_sim`](Self::on_sim) with this schedule, and fails rather than hangs if `test` deadlocks.
+    #[track_caller]
+    pub fn without_deadlock(
+        schedule: Schedule,
+        test: impl FnOnce(&Self) -> Outcome + Send + 'static,
+    ) {
+        let (done, outcome) = mpsc::channel();
+        thread::spawn(move || {
+            Self::on_sim(Sim::builder().schedule(schedule), test);
+            done.send(())
+        });
+        outcome.recv_timeout(Duration::from_secs(20)).expect("the test ends, and passes");
     }
 
     /// Runs `test` on real CUDA, and fails if there are fewer than `devices` GPUs.

@@ -5,23 +5,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use gpu_alloc::{Buffer, Buffered, Direct, Error, Heap, Memory, Stream};
-use gpu_testkit::{Outcome, Rig, Sim};
+use gpu_testkit::{Outcome, Rig, Schedule};
 
 use crate::MIB;
 
-/// Runs `test` on the simulator, and fails rather than hangs if it deadlocks.
-fn without_deadlock(test: fn(&Rig) -> Outcome) {
-    let (done, outcome) = channel();
-    std::thread::spawn(move || {
-        Rig::on_sim(Sim::builder(), test);
-        done.send(())
-    });
-    outcome.recv_timeout(Duration::from_secs(20)).expect("the test ends, and passes");
-}
-
 #[test]
 fn a_retry_callback_under_a_heap_may_drop_that_heaps_buffers() {
-    without_deadlock(|rig| {
+    Rig::without_deadlock(Schedule::default(), |rig| {
         let [home, other] = rig.streams();
         let cache = Arc::new(Mutex::new(None::<Buffer<u8>>));
         let evicted = cache.clone();
@@ -40,7 +30,7 @@ fn a_retry_callback_under_a_heap_may_drop_that_heaps_buffers() {
 
 #[test]
 fn a_retry_callback_that_would_grow_the_heap_above_it_gets_an_error() {
-    without_deadlock(|rig| {
+    Rig::without_deadlock(Schedule::default(), |rig| {
         let ([stream], above) = (rig.streams(), Arc::new(Mutex::new(None::<Heap>)));
         let (found, inner, (answer, inbox)) = (above.clone(), stream.clone(), channel());
         let allocate = move |_: &_| {
@@ -73,13 +63,15 @@ fn a_borrowed_streams_owner_may_hold_buffers() {
         assert_eq!(memory.usage()?.live, 0);
         Ok(())
     }
-    without_deadlock(|rig| scenario(rig, &*Heap::new(rig.device())?));
-    without_deadlock(|rig| scenario(rig, &Buffered::new(&*Direct::device(rig.device())?)));
+    Rig::without_deadlock(Schedule::default(), |rig| scenario(rig, &*Heap::new(rig.device())?));
+    Rig::without_deadlock(Schedule::default(), |rig| {
+        scenario(rig, &Buffered::new(&*Direct::device(rig.device())?))
+    });
 }
 
 #[test]
 fn a_trim_may_make_the_upstream_drop_a_buffer_of_the_heap() {
-    without_deadlock(|rig| {
+    Rig::without_deadlock(Schedule::default(), |rig| {
         let [theirs, home, other] = rig.streams();
         let cache = Buffered::with_cap(&*Direct::device(rig.device())?, 8 * MIB);
         let heap = Heap::over(&cache);
@@ -98,7 +90,7 @@ fn a_trim_may_make_the_upstream_drop_a_buffer_of_the_heap() {
 
 #[test]
 fn a_logged_free_may_make_the_upstream_drop_a_logged_buffer() {
-    without_deadlock(|rig| {
+    Rig::without_deadlock(Schedule::default(), |rig| {
         let ([theirs, home], file) = (rig.streams(), tempfile::NamedTempFile::new()?);
         let cache = Buffered::with_cap(&*Direct::device(rig.device())?, 8 * MIB);
         let logged = cache.logged(file.path())?;
@@ -115,7 +107,7 @@ fn a_logged_free_may_make_the_upstream_drop_a_logged_buffer() {
 
 #[test]
 fn a_replay_may_drop_the_owner_of_a_buffer_that_it_uses() {
-    without_deadlock(|rig| {
+    Rig::without_deadlock(Schedule::default(), |rig| {
         let ([theirs, stream], heap) = (rig.streams(), Heap::new(rig.device())?);
         let (mut written, read) = (heap.zeroed::<u8>(8, &stream)?, heap.zeroed::<u8>(8, &stream)?);
         let (graph, ()) = stream.capture(|stream| {

@@ -1,24 +1,11 @@
 //! A pool or a lease may have the last handle of a borrowed stream, whose owner may hold a lease of that pool.
 
-use std::sync::mpsc::channel;
-use std::time::Duration;
-
 use gpu_alloc::{Buffered, Direct};
 use gpu_blocks::*;
 use gpu_sim::Status;
-use gpu_testkit::{Outcome, Rig, Schedule, Sim};
+use gpu_testkit::{Rig, Schedule};
 
 use crate::kit::*;
-
-/// Runs `test` on the simulator, and fails rather than hangs if it deadlocks.
-fn without_deadlock(test: impl FnOnce(&Rig) -> Outcome + Send + 'static) {
-    let (done, outcome) = channel();
-    std::thread::spawn(move || {
-        Rig::on_sim(Sim::builder().schedule(Schedule::Manual), test);
-        done.send(())
-    });
-    outcome.recv_timeout(Duration::from_secs(20)).expect("the test ends, and passes");
-}
 
 /// A borrowed stream that keeps block 0 out of `pool` while it lives.
 fn holding_a_block(pool: &BlockPool<u32>) -> Result<Stream> {
@@ -29,7 +16,7 @@ fn holding_a_block(pool: &BlockPool<u32>) -> Result<Stream> {
 
 #[test]
 fn a_launch_may_end_a_lease() {
-    without_deadlock(|rig| {
+    Rig::without_deadlock(Schedule::Manual, |rig| {
         let ([stream], heap) = (rig.streams(), Heap::new(rig.device())?);
         let mut pool = BlockPool::new(&heap, 2, BLOCK)?;
         pool.read_on(&holding_a_block(&pool)?)?;
@@ -41,7 +28,7 @@ fn a_launch_may_end_a_lease() {
 
 #[test]
 fn a_replay_may_end_a_lease() {
-    without_deadlock(|rig| {
+    Rig::without_deadlock(Schedule::Manual, |rig| {
         let ([stream], heap) = (rig.streams(), Heap::new(rig.device())?);
         let pool = BlockPool::new(&heap, 2, BLOCK)?;
         let mut lease = pool.take(&[1])?;
@@ -58,7 +45,7 @@ fn a_replay_may_end_a_lease() {
 
 #[test]
 fn the_end_of_one_lease_may_end_another() {
-    without_deadlock(|rig| {
+    Rig::without_deadlock(Schedule::Manual, |rig| {
         let ([stream], heap) = (rig.streams(), Heap::new(rig.device())?);
         let pool = BlockPool::new(&heap, 3, BLOCK)?;
         let borrowed = holding_a_block(&pool)?;
@@ -76,7 +63,7 @@ fn the_end_of_one_lease_may_end_another() {
 #[test]
 fn a_take_on_a_full_device_trims_nothing_that_could_end_a_lease() {
     for nth in 0..4 {
-        without_deadlock(move |rig| {
+        Rig::without_deadlock(Schedule::Manual, move |rig| {
             let ([stream, idle], heap) = (rig.streams(), Heap::new(rig.device())?);
             let pool = BlockPool::new(&heap, 2, BLOCK)?;
             // The slab that a trim of `above` frees makes `cache` let go of the borrowed stream.
