@@ -106,7 +106,7 @@ impl Cache {
         }
         let Some((block, last)) = shelves.remove(key) else { return Ok(None) };
         let block = self.lend(&mut shelves, block, request);
-        // A borrowed stream's owner may hold buffers of this cache.
+        // Dropping a stream's last handle calls the driver, and other threads should not wait for that.
         drop(shelves);
         drop(last);
         Ok(Some(block))

@@ -66,8 +66,8 @@ impl Locked<'_> {
         Ok(result)
     }
 
-    /// Dropping a borrowed stream drops its owner, which may hold buffers of this heap. So the streams
-    /// that the depot has let go of are dropped after the unlock.
+    /// Dropping a stream's last handle calls the driver, which other threads should not wait for. So the
+    /// streams that the depot has let go of are dropped after the unlock.
     fn unlock(&mut self) {
         let unbound = self.guard.take().map(|mut guard| guard.depot.take_unbound());
         drop(unbound);
